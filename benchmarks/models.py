@@ -1,0 +1,114 @@
+"""Whole models through the backend, against plain Inductor."""
+
+import argparse
+import copy
+import functools
+import statistics
+import time
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import sparse_compile as sc
+from benchmarks.inputs import DINOV2, cosine, photograph
+from benchmarks.timing import chosen_cases, milliseconds, print_machine, print_ratios, synchronize
+
+WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
+WAN_14B = {"num_attention_heads": 40, "ffn_dim": 13824, "num_layers": 40}
+
+
+def dinov2(arguments: argparse.Namespace) -> None:
+    """Pretrained, with default settings. Short lengths, with `min_tokens` lifted, show the break-even."""
+    from transformers import AutoModel
+
+    dtype = torch.bfloat16 if arguments.device == "cuda" else torch.float32
+    model = AutoModel.from_pretrained(arguments.dinov2, dtype=dtype).to(arguments.device)
+    for patches in arguments.patches:
+        torch.compiler.reset()
+        image = photograph("astronaut", patches).to(arguments.device, dtype)
+        calls = {
+            "Inductor": torch.compile(model, mode=arguments.mode),
+            "sparse_attn": torch.compile(model, backend="sparse_attn", options={"min_tokens": 0, "mode": arguments.mode}),
+        }
+        times = milliseconds({name: functools.partial(call, image) for name, call in calls.items()}, turns=3)
+        print_ratios(f"DINOv2-small, {patches**2 + 1:,} tokens", times)
+        with sc.record() as log:
+            dense, sparse = (call(image).last_hidden_state.clone() for call in calls.values())
+        density = f", density {statistics.mean(call.density for call in log.calls):.3f}" if log.calls else ""
+        print(f"  cosine {cosine(sparse, dense):.4f}{density}", flush=True)
+
+
+def _wan(config: dict[str, int], height: int, width: int) -> tuple[nn.Module, dict[str, Any]]:
+    """Random weights, which show speed and never quality, and 81 frames of noise."""
+    from diffusers import WanTransformer3DModel
+
+    with torch.device("cuda"):
+        torch.set_default_dtype(torch.bfloat16)
+        model = WanTransformer3DModel(**config).eval()
+        inputs = {
+            "hidden_states": torch.randn(1, 16, 21, height // 8, width // 8),
+            "encoder_hidden_states": torch.randn(1, 512, 4096),
+            "timestep": torch.tensor([500]),
+        }
+        torch.set_default_dtype(torch.float32)
+    return model, inputs
+
+
+def _wan_step(title: str, model: nn.Module, inputs: dict[str, Any], presets: list[str]) -> None:
+    """The blocks are compiled one by one, as diffusers advises, and the copies share their weights."""
+    calls = {}
+    for name in ("Inductor", *presets):
+        own: Any = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+        sparse = {"backend": "sparse_attn", "options": {"preset": name, "keep": 0.125}}
+        own.compile_repeated_blocks(fullgraph=True, **({} if name == "Inductor" else sparse))
+        calls[name] = functools.partial(own, **inputs)
+    print_ratios(f"{title}, one step, keep 0.125", milliseconds(calls, turns=3 if len(presets) > 1 else 1))
+
+
+def wan(arguments: argparse.Namespace) -> None:
+    _wan_step("Wan 1.3B, 32,760 tokens", *_wan(WAN_1_3B, 480, 832), ["sla", "auto"])
+
+
+def wan_14b(arguments: argparse.Namespace) -> None:
+    _wan_step("Wan 14B, 75,600 tokens", *_wan(WAN_14B, 720, 1280), ["auto"])
+
+
+def wan_pipeline(arguments: argparse.Namespace) -> None:
+    """Twenty steps without guidance, planning afresh on every step and reusing the order."""
+    from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline
+
+    model, inputs = _wan(WAN_1_3B, 480, 832)
+    pipe = WanPipeline(None, None, None, FlowMatchEulerDiscreteScheduler(shift=3.0), model)
+    pipe.set_progress_bar_config(disable=True)
+
+    def generate(steps: int) -> Tensor:
+        return pipe(
+            prompt_embeds=inputs["encoder_hidden_states"], latents=inputs["hidden_states"], guidance_scale=1.0,
+            num_inference_steps=steps, output_type="latent",
+        ).frames  # fmt: skip
+
+    times = {}
+    for name, refresh in (("afresh", 1), ("reusing the order", 4)):
+        with sc.compile_pipeline(pipe, dense_steps=0, refresh_steps=refresh, keep=0.125):
+            generate(2)
+            synchronize()
+            start = time.perf_counter()
+            generate(20)
+            synchronize()
+            times[name] = 1e3 * (time.perf_counter() - start)
+    print_ratios("Wan 1.3B, 20 steps, auto, keep 0.125", times)
+
+
+if __name__ == "__main__":
+    parser, cases = chosen_cases(__doc__, [dinov2, wan, wan_14b, wan_pipeline])
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dinov2", default=DINOV2, help="the model's name or folder")
+    parser.add_argument("--patches", type=int, nargs="+", default=[128, 192], help="along each side of the photograph")
+    parser.add_argument("--mode", help="Inductor's mode, for both sides")
+    parsed = parser.parse_args()
+    print_machine(parsed.device)
+    for case in parsed.cases:
+        torch.manual_seed(0)
+        with torch.no_grad():
+            cases[case](parsed)

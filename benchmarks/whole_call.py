@@ -1,0 +1,111 @@
+"""Whole attention calls, selection included, against dense SDPA on a GPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import sparse_compile as sc
+from benchmarks.timing import (
+    chosen_cases,
+    dense_cudnn,
+    kernel_times,
+    milliseconds,
+    print_kernel_times,
+    print_machine,
+    print_ratios,
+)
+from benchmarks.workloads import video_like
+
+VIDEO = (16, 48, 52)
+
+
+def randn(heads: int, tokens: int, dim: int = 128) -> Tensor:
+    return torch.randn(1, tokens, heads, dim, dtype=torch.bfloat16, device="cuda").transpose(1, 2)
+
+
+def bound(function: Callable[..., Any], *tensors: Any, **options: Any) -> Callable[[], Any]:
+    return functools.partial(function, *tensors, **options)
+
+
+def peak_bytes(call: Callable[[], Tensor]) -> int:
+    """Beyond the inputs and the output."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = call()
+    return torch.cuda.max_memory_allocated() - before - out.nbytes
+
+
+def presets() -> None:
+    qkv = [x.transpose(1, 2) for x in video_like(VIDEO, 40)]
+    calls = {name: bound(sc.attention, *qkv, preset=name, keep=0.125) for name in ("auto", "sla", "h3")}
+    calls |= {name: bound(sc.attention, *qkv, preset=name, keep=0.125, grid=VIDEO) for name in ("vsa", "veda")}
+    calls["auto, int8"] = bound(sc.attention, *qkv, keep=0.125, precision="int8")
+    print_ratios("39,936 x 40, keep 0.125", milliseconds({"dense cuDNN": bound(dense_cudnn, *qkv), **calls}))
+    print_kernel_times(calls["auto"])
+
+
+def padding() -> None:
+    qkv = [x.transpose(1, 2) for x in video_like(VIDEO, 40)]
+    masks = {"no mask": None}
+    for padded in (0, 200):
+        masks[f"{padded} keys padded"] = torch.arange(39936, device="cuda")[None] >= padded  # type: ignore[assignment]
+    for preset in ("auto", "sla"):
+        calls = {name: bound(sc.attention, *qkv, mask, preset=preset, keep=0.125) for name, mask in masks.items()}
+        print_ratios(f"{preset}, 39,936 x 40, keep 0.125", milliseconds(calls))
+
+
+def worst_case() -> None:
+    for heads, tokens, dim in ((40, 32768, 128), (12, 32768, 128), (16, 32768, 64), (8, 131072, 128), (4, 262144, 128)):
+        qkv = [randn(heads, tokens, dim) for _ in range(3)]
+        calls = {"default": bound(sc.attention, *qkv), "SDPA": bound(F.scaled_dot_product_attention, *qkv)}
+        print_ratios(f"randn, {tokens:,} x {heads} x {dim}", milliseconds(calls, turns=3))
+
+
+def causal() -> None:
+    from transformers import LlamaConfig
+    from transformers.integrations.sdpa_attention import repeat_kv
+    from transformers.masking_utils import create_causal_mask
+
+    q, k, v = randn(32, 65536), randn(8, 65536), randn(8, 65536)
+    config, ones = LlamaConfig(attn_implementation="sdpa"), torch.ones(1, 65536, dtype=torch.int64, device="cuda")
+
+    @torch.compile(backend="sparse_attn", options={"keep": 0.125}, fullgraph=True)
+    def with_mask(q: Tensor, k: Tensor, v: Tensor, tokenizer_mask: Tensor) -> Tensor:
+        mask = create_causal_mask(config, q[:, 0], tokenizer_mask, past_key_values=None)
+        assert mask is not None
+        return F.scaled_dot_product_attention(q, repeat_kv(k, 4), repeat_kv(v, 4), mask)
+
+    calls = {
+        "SDPA": bound(F.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True),
+        "is_causal": bound(sc.attention, q, k, v, is_causal=True, enable_gqa=True, keep=0.125),
+        "transformers' mask": bound(with_mask, q, k, v, ones),
+    }
+    print_ratios("causal, 65,536 x 32 on 8, keep 0.125", milliseconds(calls))
+    peak = peak_bytes(calls["transformers' mask"])
+    print(f"  workspace with the mask: {peak / 2**20:.0f} MiB; the mask as bits would be {65536**2 // 2**23} MiB")
+
+
+def scaling() -> None:
+    for heads, tokens, dim in [*((12, 4**power, 128) for power in range(6, 10)), (4, 2**20, 128), (1, 2**20, 64)]:
+        qkv = [randn(heads, tokens, dim) for _ in range(3)]
+        call = bound(sc.attention, *qkv, keep=0.125, min_tokens=0)
+        rows = min(tokens, 65536)  # dense time is linear in the queries, so the longest are timed on a part
+        times = milliseconds({"dense": bound(dense_cudnn, qkv[0][:, :, :rows], *qkv[1:]), "auto": call}, turns=1)
+        print_ratios(f"{tokens:,} x {heads} x {dim}", times | {"dense": times["dense"] * tokens / rows})
+        kernels = kernel_times(call)
+        planning = 1 - sum(ms for name, ms in kernels.items() if name.endswith("forward")) / sum(kernels.values())
+        workspace = max(peak_bytes(call), peak_bytes(bound(sc.attention, *qkv, target_error=1.0, min_tokens=0)))
+        print(f"  planning {planning:.0%} of GPU time, workspace {workspace / (3 * qkv[0].nbytes):.2f} x q, k and v")
+
+
+if __name__ == "__main__":
+    parser, cases = chosen_cases(__doc__, [presets, padding, worst_case, causal, scaling])
+    names = parser.parse_args().cases
+    print_machine()
+    for name in names:
+        torch.manual_seed(0)
+        cases[name]()

@@ -1,0 +1,114 @@
+"""One attention call: split it into chunks, plan each with its method, and run the kernel."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparse_compile.kernels import paths, records
+from sparse_compile.kernels.chunks import chunks
+from sparse_compile.kernels.methods import tiled, top_k
+from sparse_compile.kernels.methods.request import Plan, Request
+from sparse_compile.kernels.methods.tiling import block_count
+from sparse_compile.kernels.pattern import cdiv
+from sparse_compile.kernels.settings import Settings, TiledSpan
+
+Memories = dict[tuple[int, int], dict[str, Tensor]]  # what each chunk carries from one step to the next
+
+
+def empty_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, laid out like q because models view it that way, and the log-sum-exp."""
+    outermost_first = [0, 1, 2]
+    for i, j in ((0, 1), (1, 2), (0, 1)):  # a sort that symbolic strides can go through
+        if q.stride(outermost_first[i]) != 0 and q.stride(outermost_first[i]) < q.stride(outermost_first[j]):
+            outermost_first[i], outermost_first[j] = outermost_first[j], outermost_first[i]
+    out = torch.empty_permuted((*q.shape[:3], v.shape[3]), (*outermost_first, 3), dtype=q.dtype, device=q.device)
+    return out, q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+def pattern_shape(q: Tensor, k: Tensor, settings: Settings, spans: Sequence[TiledSpan]) -> tuple[int, ...]:
+    if spans:
+        return (*q.shape[:2], *[block_count(spans, q.shape[2])] * 2)
+    return (*q.shape[:2], cdiv(q.shape[2], settings.block_size[0]), cdiv(k.shape[2], settings.block_size[1]))
+
+
+def order_shape(q: Tensor, k: Tensor, settings: Settings) -> tuple[int, ...]:
+    """The query order, then the key order. The backward pass needs them where content decided them."""
+    return (*k.shape[:2], q.shape[2] + k.shape[2] if settings.preset == "auto" else 0)
+
+
+def is_short(request: Request) -> bool:
+    """The pass leaves short attention alone where it knows the lengths. Symbolic ones are decided here."""
+    shorter = min(request.q.shape[2], request.k.shape[2])
+    return shorter < request.settings.shortest(request.q.device.type) or not shorter or not request.q.numel()
+
+
+def dense(request: Request) -> Tensor:
+    q, k = request.q, request.k
+    mask, causal = request.mask.for_sdpa(q, k)
+    grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, request.v, mask, 0.0, causal, scale=request.scale, enable_gqa=grouped)
+
+
+def stay_dense(request: Request, out: Tensor, lse: Tensor, module: str, reason: str) -> tuple[Tensor, Tensor]:
+    """Fills `out` through SDPA, which gives no log-sum-exp: +inf stands for that."""
+    q, k, settings = request.q, request.k, request.settings
+    out.copy_(dense(request))
+    lse.fill_(torch.inf)
+    records.add_dense(module, reason)
+    blocks = q.new_zeros(pattern_shape(q, k, settings, settings.spans), dtype=torch.uint8)
+    return blocks, q.new_zeros(order_shape(q, k, settings), dtype=torch.int32)
+
+
+def plan(request: Request) -> Plan:
+    if request.settings.preset == "auto":
+        return paths.plan_auto(request)
+    return tiled.plan(request) if request.settings.spans else top_k.plan(request)
+
+
+def forward(request: Request, out: Tensor, lse: Tensor, module: str, memories: Memories | None) -> tuple[Tensor, Tensor]:
+    """Fills `out` and `lse`, and returns the pattern and the orders."""
+    q, k, v, settings = request.q, request.k, request.v, request.settings
+    if is_short(request):
+        return stay_dense(request, out, lse, module, f"{min(q.shape[2], k.shape[2])} tokens are fewer than min_tokens")
+    shape = pattern_shape(q, k, settings, settings.spans)
+    orders = q.new_zeros(order_shape(q, k, settings), dtype=torch.int32)
+    group, parts, recorder = q.shape[1] // k.shape[1], list(chunks(request)), records.start(module)
+    blocks = q.new_empty(shape if len(parts) > 1 else 0, dtype=torch.uint8)
+    for batch, key_heads in parts:
+        heads = slice(key_heads.start * group, key_heads.stop * group)
+        memory = None if memories is None else memories.setdefault((batch.start, key_heads.start), {})
+        part = dataclasses.replace(request, memory=memory)
+        if len(parts) > 1:
+            part.q, part.k, part.v = q[batch, heads], k[batch, key_heads], v[batch, key_heads]
+            part.mask = request.mask.part(batch, heads)
+        planned = plan(part)
+        path = paths.forward(planned.problem, out[batch, heads], lse[batch, heads])
+        if len(parts) > 1:
+            blocks[batch, heads] = planned.problem.blocks
+        else:
+            blocks = planned.problem.blocks
+        if settings.preset == "auto" and planned.problem.q_order is not None and planned.k_order is not None:
+            torch.cat([planned.problem.q_order, planned.k_order], 2, out=orders[batch, key_heads])
+        if recorder:
+            recorder.add(part, planned, out[batch, heads])
+        del planned  # before the next chunk allocates its own
+    if recorder:
+        recorder.finish(path, blocks, (lambda: dense(request)), out)
+    return blocks, orders
+
+
+def forward_listed(request: Request, index: Tensor, counts: Tensor | None, out: Tensor, lse: Tensor) -> Tensor:
+    """The same for a caller's lists of blocks. Returns the pattern."""
+    if not request.q.numel() or not request.k.numel():
+        out.zero_()
+        lse.fill_(-torch.inf)
+        return index.new_zeros(pattern_shape(request.q, request.k, request.settings, ()), dtype=torch.uint8)
+    problem = request.problem(paths.mark_index(request.q, index, counts, request.states(request.mask)))
+    path = paths.forward(problem, out, lse)
+    if recorder := records.start(""):
+        recorder.add(request, Plan(problem), out)
+        recorder.finish(path, problem.blocks, (lambda: dense(request)), out)
+    return problem.blocks

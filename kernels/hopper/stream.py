@@ -1,0 +1,166 @@
+"""Streams tiles of two tensors through shared memory with the copy engine (TMA), along a row of the lists.
+
+A warp group computes on 64 rows. Two groups share their tiles, and a separate warp refills each slot once both
+have released it. A lone group refills its own slots, which leaves the registers for more programs on the core.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sparse_compile.kernels.hopper.compat import (
+    TensorDescriptor,
+    async_load,
+    barrier,
+    fence_async_shared,
+    gl,
+    gluon,
+    mbarrier,
+)
+
+_TYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.int8: gl.int8}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A kernel's compile-time settings, called `C` in the kernels."""
+
+    dim: int
+    width: int  # `dim`, padded
+    held_block: int  # the pattern's block on the side that a program holds
+    block: int  # and on the side that it streams
+    summaries: bool
+    tile: int  # streamed tokens in one step
+    groups: int
+    stages: int
+    in_registers: bool = False  # whether the held rows leave shared memory
+
+    @property
+    def options(self) -> dict[str, int]:
+        # Two groups and the loading warp start with 168 registers each and trade them to 240, 240 and 24.
+        return {"num_warps": 4, "maxnreg": 168} if self.groups == 2 else {"num_warps": 4}
+
+
+class Ring(NamedTuple):
+    source: Any  # descriptors
+    summaries: Any
+    slots: Any
+    full: Any  # barriers
+    empty: Any
+
+
+class Route(NamedTuple):
+    walk: Any
+    batch: Any
+    head: Any
+    head_tokens: Any  # where the walk runs through several heads, the tokens in each; else None
+
+
+def can_stream(x: Tensor) -> bool:
+    """The copy engine wants contiguous rows that start on 16 bytes."""
+    steps = [stride for size, stride in zip(x.shape[:3], x.stride()) if size > 1]
+    return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and x.stride(2) > 0 and all(step % 8 == 0 for step in steps)
+
+
+def describe(x: Tensor | None, config: Config) -> TensorDescriptor | None:
+    """Reads past the end give zeros. A broadcast dimension shrinks to one entry."""
+    if x is None:
+        return None
+    shape = [size if stride else 1 for size, stride in zip(x.shape, x.stride())]
+    strides = [stride if size > 1 else 16 for size, stride in zip(shape[:3], x.stride())]
+    box = [1, 1, config.tile, config.width]
+    return TensorDescriptor(x, shape, [*strides, 1], box, _layout(config.tile, config.width, x.dtype))
+
+
+@functools.cache
+def _layout(tile: int, width: int, dtype: torch.dtype) -> Any:
+    return gl.NVMMASharedLayout.get_default_for([1, 1, tile, width], _TYPES[dtype])
+
+
+@gluon.jit
+def _barriers(STAGES: gl.constexpr, COUNT: gl.constexpr):
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(stage), count=COUNT)
+    return barriers
+
+
+@gluon.jit
+def open_ring(source, summaries, C: gl.constexpr):
+    slots = gl.allocate_shared_memory(source.dtype, [C.stages, 1, 1, C.tile, C.width], source.layout)
+    full, empty = _barriers(C.stages, 1), _barriers(C.stages, C.groups)
+    return Ring(source, summaries if C.summaries else source, slots, full, empty)
+
+
+@gluon.jit
+def _locate(route, i, C: gl.constexpr):
+    """Where tile `i` starts, counted through the route's heads. `i` may be past the end."""
+    SPLIT: gl.constexpr = C.block // C.tile
+    block = gl.load(route.walk.entries + i // SPLIT, mask=i < route.walk.summary, other=0)
+    return block.to(gl.int32) * C.block + i % SPLIT * C.tile
+
+
+@gluon.jit
+def _copy(source, batch, head, token, full, slot, wanted):
+    place = [gl.minimum(batch, source.shape[0] - 1), gl.minimum(head, source.shape[1] - 1), token, 0]
+    async_load(source, place, full, slot, pred=wanted)
+
+
+@gluon.jit
+def _fetch(ring, route, i, start, C: gl.constexpr):
+    full, slot, walk = ring.full.index(i % C.stages), ring.slots.index(i % C.stages), route.walk
+    mbarrier.expect(full, ring.source.block_type.nbytes, pred=i < walk.end)
+    head = route.head
+    if route.head_tokens is not None:
+        head, start = head + start // route.head_tokens, start % route.head_tokens
+    _copy(ring.source, route.batch, head, start, full, slot, i < walk.summary)
+    if C.summaries:
+        wanted = (i >= walk.summary) & (i < walk.end)
+        _copy(ring.summaries, route.batch, head, (i - walk.summary) * C.tile, full, slot, wanted)
+
+
+@gluon.jit
+def fill(first, second, route, C: gl.constexpr):
+    """Start the copies into every slot."""
+    STAGES: gl.constexpr = C.stages
+    fence_async_shared()  # the copy engine must see the barriers as initialised
+    barrier()
+    for i in gl.static_range(STAGES):
+        start = _locate(route, i, C)
+        _fetch(first, route, i, start, C)
+        _fetch(second, route, i, start, C)
+
+
+@gluon.jit
+def produce(first, second, route, C: gl.constexpr):
+    """The loading warp's whole job."""
+    for i in range(C.stages, route.walk.end):
+        start, phase = _locate(route, i, C), (i // C.stages - 1) & 1
+        mbarrier.wait(first.empty.index(i % C.stages), phase)
+        _fetch(first, route, i, start, C)
+        mbarrier.wait(second.empty.index(i % C.stages), phase)
+        _fetch(second, route, i, start, C)
+
+
+@gluon.jit
+def acquire(ring, i, C: gl.constexpr):
+    mbarrier.wait(ring.full.index(i % C.stages), (i // C.stages) & 1)
+    return ring.slots.index(i % C.stages).reshape([C.tile, C.width])
+
+
+@gluon.jit
+def successor(route, i, C: gl.constexpr):
+    """What `release` needs for tile `i`. Ask early: it is a load from global memory."""
+    return _locate(route, i + C.stages, C) if C.groups == 1 else route.batch
+
+
+@gluon.jit
+def release(ring, route, i, successor_start, C: gl.constexpr):
+    if C.groups == 1:
+        barrier()
+        _fetch(ring, route, i + C.stages, successor_start, C)
+    else:
+        mbarrier.arrive(ring.empty.index(i % C.stages))

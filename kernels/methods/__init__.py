@@ -1,0 +1,1 @@
+"""Selection rules. Each turns q, k and v into a `Plan` that the same kernels run."""

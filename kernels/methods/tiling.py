@@ -1,0 +1,56 @@
+"""Puts the tokens of video grids into tiles, so that a block is a small box in space and time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparse_compile.kernels.pattern import cdiv
+from sparse_compile.kernels.settings import Settings, TiledSpan
+
+VSA_CUBE = (4, 4, 4)
+VEDA_TILE = (4, 4, 8)
+VEDA_IMAGE_TILE = (1, 8, 16)
+
+
+def tiled_spans(settings: Settings, found: Sequence[Any] = ()) -> tuple[TiledSpan, ...]:
+    """The spans that the settings name, or else the grid that was `found`: first token, frames, height, width."""
+    if settings.spans:
+        return settings.spans
+    if not found and not settings.grid:
+        return ()
+    start, frames, height, width = found or (settings.grid_start or 0, *(settings.grid or ()))
+    tile = VSA_CUBE if settings.preset == "vsa" else VEDA_IMAGE_TILE if frames == 1 else VEDA_TILE
+    return ((start, (frames, height, width), tile),)
+
+
+def tile_count(span: TiledSpan) -> int:
+    return math.prod(cdiv(size, step) for size, step in zip(span[1], span[2]))
+
+
+def last_token(spans: Sequence[TiledSpan]) -> int:
+    return spans[-1][0] + math.prod(spans[-1][1])
+
+
+def block_count(spans: Sequence[TiledSpan], tokens: int) -> int:
+    outside = tokens - sum(math.prod(grid) for _, grid, _ in spans)
+    return sum(map(tile_count, spans)) + cdiv(outside, math.prod(spans[0][2]))
+
+
+def tile_order(spans: Sequence[TiledSpan], tokens: int, device: torch.device) -> Tensor:
+    """Int32 (1, 1, slots): each span's tiles, frames outermost, then the tokens of no span. -1 fills short tiles."""
+    size = math.prod(spans[0][2])
+    tiles, outside, end = [], [], 0
+    for start, grid, tile in spans:
+        outside.append(torch.arange(end, start, device=device))
+        end = start + math.prod(grid)
+        ids = torch.arange(start, end, device=device).view(grid)
+        ids = F.pad(ids, (0, -grid[2] % tile[2], 0, -grid[1] % tile[1], 0, -grid[0] % tile[0]), value=tokens)
+        boxes = ids.unflatten(2, (-1, tile[2])).unflatten(1, (-1, tile[1])).unflatten(0, (-1, tile[0]))
+        tiles.append(boxes.permute(0, 2, 4, 1, 3, 5).reshape(-1, size).sort().values.flatten())  # real tokens first
+    rest = torch.cat([*outside, torch.arange(end, tokens, device=device)])
+    order = torch.cat([*tiles, F.pad(rest, (0, -len(rest) % size), value=tokens)])
+    return order.where(order < tokens, -1).int()[None, None]

@@ -1,0 +1,67 @@
+"""From SDPA's arguments to our op's, in ordinary tensor code. The pass traces this, and eager calls run it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_compile.kernels import ops
+from sparse_compile.passes.graph import same
+
+
+def sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    rules: tuple[Tensor, Tensor] | None,
+    scale: float | None,
+    is_causal: bool,
+    dtype: torch.dtype,
+    settings: str,
+    grid: Sequence[Any] | None = None,
+    module: str = "",
+    layer: Tensor | None = None,
+) -> Tensor:
+    """Takes any number of batch dimensions, broadcast as SDPA would, and fewer heads in `key` and `value`."""
+    rank = max(x.dim() for x in (query, key, value))
+    q, k, v = (with_rank(x if x.dtype == dtype else x.to(dtype), max(rank, 4)) for x in (query, key, value))
+    batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+    key_heads = v.shape[-3] if same(k.shape[-3], 1) else k.shape[-3]
+    heads = key_heads if same(q.shape[-3], 1) else q.shape[-3]
+    q, k, v = _four_dimensional(q, batch, heads), *(_four_dimensional(x, batch, key_heads) for x in (k, v))
+    if mask is not None:
+        mask = with_rank(mask, max(rank, 4))
+        if rank > 4:
+            mask = _four_dimensional(mask, batch, mask.shape[-3])
+    labels, bounds = rules or (None, None)
+    out = ops.attention(q, k, v, mask, labels, bounds, scale, is_causal, settings, grid, module, layer)[0]
+    if rank > 4:
+        return out.unflatten(0, batch)
+    for _ in range(4 - rank):
+        out = out.squeeze(0)
+    return out
+
+
+def with_rank(x: Tensor, rank: int) -> Tensor:
+    while x.dim() < rank:
+        x = x.unsqueeze(0)
+    return x
+
+
+def laid_out_like(x: Tensor, model: Tensor) -> Tensor:
+    """`x` with the strides of `model`, which later views were traced against. It copies only if they differ."""
+    dims = [dim for dim in range(x.dim()) if not same(x.shape[dim], 1)]
+    if all(same(x.stride(dim), model.stride(dim)) for dim in dims):
+        return x
+    order: list[int] = []
+    for dim in range(x.dim()):  # an insertion sort, which symbolic strides can go through
+        order.insert(sum(bool(model.stride(other) >= model.stride(dim)) for other in order), dim)
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.dim())])
+
+
+def _four_dimensional(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
+    if not same(x.shape[:-2], (*batch, heads)):
+        x = x.expand(*batch, heads, -1, -1)
+    return x.flatten(0, -4) if x.dim() > 4 else x

@@ -1,0 +1,78 @@
+"""Replaces one attention in a graph by our op, or says why not."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from sparse_compile.kernels.settings import TILED_PRESETS, Settings
+from sparse_compile.passes import decide, graph, grids, mask_factors, sharded
+from sparse_compile.passes.biases import is_bias
+from sparse_compile.passes.graph import name, same, value
+from sparse_compile.passes.grouped_heads import unrepeated
+from sparse_compile.passes.lower import laid_out_like, sparse_attention
+from sparse_compile.passes.site import Attention, Site, module_path
+
+
+def replace_attention(node: Node, call: Attention, settings: Settings, inputs: Mapping[Node, Any]) -> Site:
+    """`node` computes `call`. `inputs` has the real values of the graph's inputs, where they are known."""
+    module, result, mask = module_path(node), value(node), call.attn_mask
+    fake = Attention(*value([call.query, call.key, call.value, mask]), *graph.constant(_scalars(call)))
+    is_sharded = sharded.is_sharded(fake.query)
+    factors = mask_factors.factor(mask, node) if mask is not None and result.dim() <= 4 and not is_sharded else None
+    by_row = bool(factors.rules) if factors else mask is not None and decide.varies_by_row(fake.attn_mask)
+    source = None
+    if settings.preset in TILED_PRESETS and not settings.grid and not settings.spans:
+        source = grids.find_grid(call.value)
+    grid = grids.read_grid(*value(tuple(source))) if source else ()
+
+    reason = decide.reason_to_stay_dense(fake, result.dtype, settings, by_row, result.requires_grad, grid)
+    if not reason and mask is not None and fake.attn_mask.is_floating_point() and is_bias(mask, inputs):
+        reason = "its mask is an additive bias, not only zeros and -inf"
+    if reason:
+        return Site(module, False, reason, "" if fake.query.is_nested else decide.describe_shape(fake))
+
+    constants = (fake.scale, fake.is_causal, result.dtype, settings.encode())
+    if is_sharded:  # DTensor's own tracing happens later, in AOTAutograd
+        arguments = (call.query, call.key, call.value, mask, None, *constants, None, module, _layer(node))
+        node.op, node.target, node.args, node.kwargs = "call_function", sharded.sharded_attention, arguments, {}
+    else:
+        _insert_op(node, call, factors, source, constants)
+    return Site(module, True, None, decide.describe_shape(fake), decide.length_condition(fake, settings))
+
+
+def _scalars(call: Attention) -> list[Any]:
+    return [getattr(call, field.name) for field in dataclasses.fields(call)[4:]]
+
+
+def _insert_op(
+    node: Node, call: Attention, factors: mask_factors.Factors | None, source: grids.GridSource | None, constants: Any
+) -> None:
+    key, val, repeats = unrepeated(call.key, call.value, node)
+    result, module = value(node), module_path(node)
+
+    def lowered(q: Tensor, k: Tensor, v: Tensor, mask: Any, parts: Any, grid: Any, layer: Tensor | None) -> Tensor:
+        if repeats:
+            k, v = (x.squeeze(2) if x.dim() == 5 else x for x in (k, v))
+        rows = rules = None
+        if parts:
+            mask, rows, rules = mask_factors.assemble(*parts, q, k)  # type: ignore[call-arg]
+        out = sparse_attention(q, k, v, mask, rules, *constants, grid and grids.read_grid(*grid), module, layer)
+        return laid_out_like(out if rows is None else torch.where(rows, out, torch.zeros_like(out)), result)
+
+    mask, parts = (None, (factors.keys, factors.rows, factors.rules)) if factors else (call.attn_mask, None)
+    out, _ = graph.inline(lowered, (call.query, key, val, mask, parts, source and tuple(source), _layer(node)), node)
+    assert same(value(out).shape, result.shape)
+    graph.replace(node, out)
+    graph.erase_unused(repeats + (factors.visited if factors else []))
+
+
+def _layer(node: Node) -> Node | None:
+    """The number that the last `mark_layer` before this node carries."""
+    while (node := node.prev).op != "root":
+        if name(node) == "mark_layer":
+            return node.args[0]  # type: ignore[return-value]
+    return None

@@ -1,0 +1,90 @@
+"""The `torch.compile` backend: run the pass, then hand the graph to Inductor."""
+
+import copy
+import functools
+import hashlib
+import importlib.metadata
+import pathlib
+import sys
+import types
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from sparse_compile.kernels import ops
+from sparse_compile.options import parse_options
+from sparse_compile.passes.site import Site
+
+
+class NothingRewrittenWarning(UserWarning):
+    """A compiled model has no attention that can go sparse."""
+
+
+def sparse_attn(
+    graph: GraphModule, example_inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    rewriter, inductor = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
+    state = _state_of_compile(sys._getframe(1).f_locals.get("self"))
+    sites = rewriter.run(graph, example_inputs)
+    with torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + _code_version()):
+        compiled = compile_fx(graph, example_inputs, config_patches=inductor)
+    _warn_if_idle(graph, sites, state)  # only now: Inductor may send a graph back to be traced again
+    return compiled  # type: ignore[return-value]
+
+
+def register_if_not_installed() -> None:
+    """A bare checkout has no entry point. With one, registering as well would be a duplicate."""
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="sparse_attn"):
+        torch._dynamo.register_backend(sparse_attn)
+
+
+def _reset() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+sparse_attn.reset = _reset  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _code_version() -> str:
+    """The compile caches keep the traced fakes and backward, and would not notice a change to them."""
+    folder = pathlib.Path(ops.__file__).parent
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+
+
+def _state_of_compile(caller: Any) -> types.SimpleNamespace:
+    """What the graphs of one `torch.compile` share. It is kept on that call's wrapper, which is our caller."""
+    fresh = types.SimpleNamespace(settled=False, has_breaks=False, reasons={})
+    if getattr(caller, "compiler_fn", None) is not sparse_attn:
+        return fresh
+    # Dynamo reuses graphs between wrappers with equal options. A dict that is changed and reused equals itself.
+    caller.kwargs = copy.deepcopy(caller.kwargs)
+    return vars(caller).setdefault("sparse_attn_state", fresh)
+
+
+def _warn_if_idle(graph: GraphModule, sites: list[Site], state: types.SimpleNamespace) -> None:
+    state.settled |= any(site.rewritten for site in sites)
+    state.reasons |= dict.fromkeys(site.reason for site in sites)
+    breaks = getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
+    state.has_breaks |= breaks
+    if state.settled or breaks or (state.has_breaks and not sites and not _ends_a_function()):
+        return
+    state.settled = True
+    warnings.warn(
+        f"sparse_attn rewrote nothing: {'; '.join(state.reasons) or 'the compiled code has no attention'}. "
+        "sparse_compile.explain(model)(*inputs) lists every attention and its reason.",
+        NothingRewrittenWarning,
+        stacklevel=2,
+    )
+
+
+def _ends_a_function() -> bool:
+    """Whether the graph being compiled is the rest of a function after a graph break."""
+    context = torch._guards.TracingContext.try_get()
+    return context is not None and any("resume_in" in code.co_name for code in context.traced_code[:1])

@@ -1,0 +1,110 @@
+"""Sparse attention as functions, for eager or compiled code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+
+from sparse_compile.kernels import ops
+from sparse_compile.kernels.limits import check_broadcast, check_tensors
+from sparse_compile.kernels.pattern import cdiv
+from sparse_compile.kernels.settings import parse
+from sparse_compile.passes.eager import decided_attention
+from sparse_compile.passes.graph import constant
+from sparse_compile.passes.lower import with_rank
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    **options: Any,
+) -> Tensor:
+    """`scaled_dot_product_attention`, sparse where it can be. `record` gives the reason when a call stays dense."""
+    return decided_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, **options)
+
+
+def block_sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    index: Tensor,
+    *,
+    block_size: tuple[int, int] = (128, 128),
+    counts: Tensor | None = None,
+    block_lengths: Tensor | None = None,
+    scale: float | None = None,
+    is_causal: bool = False,
+    precision: str | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention to the key blocks that `index` (batch, heads, query blocks, kept) lists for each query block.
+
+    `counts` (batch, heads, query blocks) says how much of each row is used, and `block_lengths` (key blocks), or
+    (batch, key blocks), how many keys at the front of each block are real. An entry out of range is ignored, and a
+    repeated one counts once. A query with no key gets zeros, and a log-sum-exp of -inf.
+    """
+    out, lse = _listed(query, key, value, index, counts, block_lengths, scale, is_causal, block_size, precision)
+    return (out, lse) if return_lse else out
+
+
+@torch.compiler.allow_in_graph
+def _listed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    index: Tensor,
+    counts: Tensor | None,
+    lengths: Tensor | None,
+    scale: float | None,
+    is_causal: bool,
+    block_size: Any,
+    precision: str | None,
+) -> tuple[Tensor, Tensor]:
+    settings = parse(constant({"preset": "sla", "min_tokens": 0, "block_size": block_size, "precision": precision}))
+    if torch.is_autocast_enabled(q.device.type):
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    check_tensors(q, k, v)
+    (block_q, block_k), keys = settings.block_size, k.shape[2]
+    rows = (*q.shape[:2], cdiv(q.shape[2], block_q))
+    index = _checked_integers("index", index, (*rows, index.shape[-1] if index.dim() else 0), q)
+    if counts is not None:
+        counts = _checked_integers("counts", counts, rows, q)
+    mask = None
+    if lengths is not None:
+        if lengths.dim() < 3:
+            lengths = with_rank(lengths, 2)[:, None]
+        _checked_integers("block_lengths", lengths, (*q.shape[:2], cdiv(keys, block_k)), q)
+        mask = (torch.arange(block_k, device=q.device) < lengths[..., None]).flatten(2)[:, :, None, :keys]
+    return ops.block_sparse_attention(q, k, v, mask, index, counts, constant(scale), is_causal, settings.encode())[:2]
+
+
+def _checked_integers(name: str, x: Tensor, shape: tuple[int, ...], q: Tensor) -> Tensor:
+    """`x` expanded to `shape`. Only the batch and the heads may broadcast."""
+    if x.dtype not in (torch.int16, torch.int32, torch.int64):
+        raise ValueError(f"{name} must hold integers, not {x.dtype}")
+    check_broadcast(name, x, shape, q.device)
+    if x.shape[2] != shape[2]:
+        raise ValueError(f"{name} has shape {tuple(x.shape)}, and this block size needs {shape[2]} in dimension 2")
+    return x.expand(shape)
+
+
+def to_pattern(blocks: BlockMask | Tensor, block_size: tuple[int, int] = (128, 128)) -> dict[str, Any]:
+    """The `index`, `counts` and `block_size` arguments of `block_sparse_attention`.
+
+    `blocks` is a boolean map (batch, heads, query blocks, key blocks), or a FlexAttention `BlockMask`. A BlockMask
+    brings its own block size, and its partial blocks are taken whole: its `mask_mod` is not applied inside them.
+    """
+    if isinstance(blocks, BlockMask):
+        blocks, block_size = blocks.to_dense().bool(), blocks.BLOCK_SIZE
+    if not isinstance(blocks, Tensor) or blocks.dtype != torch.bool or not 2 <= blocks.dim() <= 4:
+        raise ValueError("to_pattern takes a BlockMask, or a boolean map (batch, heads, query blocks, key blocks)")
+    blocks = with_rank(blocks, 4)
+    index = (~blocks).to(torch.uint8).argsort(dim=3, stable=True).int()
+    return {"index": index, "counts": blocks.sum(3, dtype=torch.int32), "block_size": block_size}

@@ -1,0 +1,94 @@
+"""Runs the pass without Inductor, and reports what it did."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from sparse_compile.options import parse_options
+from sparse_compile.passes.site import Site
+from sparse_compile.tables import format_table
+
+Program = TypeVar("Program", GraphModule, ExportedProgram)
+
+
+@dataclasses.dataclass
+class Report:
+    sites: list[Site] = dataclasses.field(default_factory=list)
+
+    def __str__(self) -> str:
+        if not self.sites:
+            return "No attention was found."
+        rows = [(site.module or "(top level)", site.shape, _outcome(site)) for site in self.sites]
+        table = format_table(("module", "batch x heads x queries x keys x dim", "outcome"), rows)
+        return f"{table}\n{sum(site.rewritten for site in self.sites)} of {len(self.sites)} rewritten"
+
+
+def _outcome(site: Site) -> str:
+    if not site.rewritten:
+        return f"dense: {site.reason}"
+    return f"sparse when {site.condition}" if site.condition else "sparse"
+
+
+def rewrite(graph_module: Program, **options: Any) -> Program:
+    """Rewrite a graph module or an exported program in place, and return it.
+
+    The graph module's `meta["sparse_attn"]` then holds the report.
+    """
+    module = graph_module.graph_module if isinstance(graph_module, ExportedProgram) else graph_module
+    if not isinstance(module, GraphModule):
+        raise TypeError(f"rewrite takes a GraphModule or an ExportedProgram, not a {type(module).__name__}")
+    module.meta["sparse_attn"] = Report(parse_options(options).rewriter.run(module))
+    return graph_module
+
+
+def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
+    """A function that runs the model once and reports on each attention. Like Dynamo's, it resets Dynamo."""
+    rewriter = parse_options(options).rewriter
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        report = Report()
+
+        def backend(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+            report.sites += rewriter.run(graph, example_inputs)
+            return graph.forward
+
+        with fresh_dynamo():
+            torch.compile(uncompiled(model), backend=backend)(*args, **kwargs)
+        return report
+
+    return run
+
+
+@contextlib.contextmanager
+def rewriting(**options: Any) -> Iterator[None]:
+    """Inside this block `torch._dynamo.explain`, which calls no backend, shows the rewritten graphs."""
+    from torch._dynamo.backends import debugging
+
+    rewriter, detail = parse_options(options).rewriter, debugging._explain_graph_detail
+
+    def rewritten_detail(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        rewriter.run(graph)
+        return detail(graph, *args, **kwargs)
+
+    with mock.patch.object(debugging, "_explain_graph_detail", rewritten_detail):
+        yield
+
+
+@contextlib.contextmanager
+def fresh_dynamo() -> Iterator[None]:
+    """Every configuration counts towards Dynamo's recompile limit, past which a model silently runs eagerly."""
+    torch.compiler.reset()
+    try:
+        yield
+    finally:
+        torch.compiler.reset()
+
+
+def uncompiled(model: Any) -> Any:
+    return getattr(model, "_orig_mod", model)

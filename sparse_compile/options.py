@@ -1,0 +1,42 @@
+"""Splits a user's options among the kernels, the pass and Inductor."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch._inductor
+import torch._inductor.config
+
+from sparse_compile.kernels.settings import parse
+from sparse_compile.passes.rewrite import Rewriter
+
+
+class Options(NamedTuple):
+    rewriter: Rewriter
+    inductor: dict[str, Any]  # patches to Inductor's configuration
+
+
+def parse_options(options: Mapping[str, Any]) -> Options:
+    rest = dict(options)
+    include, exclude = (_globs(key, rest.pop(key, None)) for key in ("include", "exclude"))
+    inductor = _inductor(rest.pop("mode", None), rest.pop("inductor", None))
+    return Options(Rewriter(parse(rest), include, exclude or ()), inductor)
+
+
+def _globs(key: str, given: Any) -> tuple[str, ...] | None:
+    if given is None or isinstance(given, str):
+        return None if given is None else (given,)
+    if not isinstance(given, (list, tuple, set, frozenset)) or not all(isinstance(glob, str) for glob in given):
+        raise ValueError(f"option {key!r} must be a module-path glob or a list of them, not {given!r}")
+    return tuple(given)
+
+
+def _inductor(mode: Any, given: Any) -> dict[str, Any]:
+    modes = torch._inductor.list_mode_options()
+    if mode is not None and mode not in tuple(modes):
+        raise ValueError(f"option 'mode' must be one of {', '.join(map(repr, modes))}, not {mode!r}")
+    if given is not None and not isinstance(given, Mapping):
+        raise ValueError(f"option 'inductor' must be a dict of Inductor's options, not {given!r}")
+    patches = {str(key).replace("-", "_"): setting for key, setting in (given or {}).items()}
+    if patches and (unknown := patches.keys() - set(torch._inductor.list_options())):
+        raise ValueError(f"option 'inductor' has keys that Inductor does not know: {', '.join(sorted(unknown))}")
+    return {**modes[mode or "default"], **patches}
