@@ -36,8 +36,9 @@ class Pooled(NamedTuple):
     v: Tensor
     summaries: tuple[Tensor, Tensor]
     means: Tensor  # (batch, key heads, sub-blocks, dim)
-    spreads: Tensor  # (batch, key heads, sub-blocks): how far a key's logit typically lies from its sub-block's
-    counts: Tensor  # (batch, key heads, sub-blocks) of real keys
+    # Both (batch, key heads, sub-blocks), in base 2. The spread is how far a key's logit lies from its sub-block's.
+    log_masses: Tensor  # added to a mean key's logit for its sub-block's mass: the count of real keys, and the spread
+    log_stakes: Tensor  # the same, times the spread: how much a summary key would get wrong
     pinned: Tensor  # bool (batch, key heads, key blocks): holds token 0, a frequent sink, or something not finite
 
 

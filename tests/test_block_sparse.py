@@ -18,6 +18,7 @@ from reference import (
 from torch.nn.attention.flex_attention import create_block_mask
 
 import sparse_compile as sc
+from sparse_compile.kernels import paths
 
 
 def problem(path, block_size, n_q=300, n_k=450, dim=64, heads=2, key_heads=1, batch=1, kept=2):
@@ -174,3 +175,32 @@ def test_compiles_whole():
     compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     for got, want in zip(gradients(compiled, (q, k, v), q), gradients(function, (q, k, v), q)):
         assert_close(got, want)
+
+
+@pytest.mark.parametrize("block_size", [(64, 64), (128, 64), (128, 128)], ids=str)
+def test_logits_far_above_the_first_blocks(path, block_size):
+    q, k, v = (path.randn(1, 2, 384, 128) for _ in "qkv")
+    q[..., 0], k[..., 0] = 0, 0
+    q[0, 1, 100:200, 0], k[0, 1, 300, 0] = torch.linspace(0, 60, 100), 60  # up to 318 over the rest
+    index = path.put(torch.arange(384 // block_size[1]).expand(1, 1, 384 // block_size[0], -1))
+    out, lse = sc.block_sparse_attention(q, k, v, index, block_size=block_size, return_lse=True)
+    want, want_lse = attention(q, k, v, return_lse=True)
+    assert_close(out, want)
+    assert_close(lse, want_lse)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("block_size", [(64, 64), (64, 128), (128, 64), (128, 128)], ids=str)
+def test_a_full_card_gives_the_same_result_every_time(block_size, dim):
+    """A race needs many waves of programs to show."""
+    *tensors, d_out = torch.randn(4, 1, 16, 16384, dim, dtype=torch.bfloat16, device="cuda")
+    index = random_index(1, 16, 16384 // block_size[0], 16384 // block_size[1], 20).cuda()
+
+    def run():
+        return gradients(lambda *xs: sc.block_sparse_attention(*xs, index, block_size=block_size), tensors, d_out)
+
+    first = run()
+    assert all(torch.equal(a, b) for _ in range(5) for a, b in zip(first, run()))
+    with paths.only("portable"):
+        assert all((a - b).abs().max() < 0.03 * b.abs().max() for a, b in zip(first, run()))

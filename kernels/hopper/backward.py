@@ -26,6 +26,7 @@ from sparse_compile.kernels.hopper.stream import (
     open_ring,
     produce,
     release,
+    split_heads,
     successor,
 )
 from sparse_compile.kernels.pattern import Problem, cdiv
@@ -79,7 +80,7 @@ def _query_gradient(site, mask, route, keys, values, q, d_out, stats, dq, first_
             ds = as_operand(ds, keys.source.dtype, OUTPUT)
             pending = warpgroup_mma(ds, k, acc, is_async=True)
             release(values, route, i, next_tile, C)
-            acc, ds = warpgroup_mma_wait(0, deps=[pending, ds])
+            acc = warpgroup_mma_wait(0, deps=[pending])
             release(keys, route, i, next_tile, C)
     tokens, dims = row_indices(None, b, h, first_row, site.n_q, C.width)
     write_rows(dq, b, h, tokens, dims, C.dim, acc * scale, q_buffer)
@@ -94,7 +95,7 @@ def sparse_attn_hopper_backward_dq(
     first_row = tile * (C.groups * ROWS)
     row = (b * heads + h) * gl.cdiv(n_q, C.held_block) + first_row // C.held_block
     walk = start_walk(lists, row, gl.cdiv(n_k, C.block), C.block, C.tile)
-    site = Site(b, h, h // group, n_q, n_k, scale, blocks + row * gl.cdiv(n_k, C.block))
+    site = Site(b, h, h // group, n_q, n_k, scale, blocks + row * gl.cdiv(n_k, C.block), None)
     route = Route(walk, b.to(gl.int32), site.key_head.to(gl.int32), None)
     keys, values = open_ring(k, summary_k, C), open_ring(v, summary_v, C)
     fill(keys, values, route, C)
@@ -144,17 +145,18 @@ def _key_gradients(site, mask, route, queries, d_outs, k, v, stats, dk, dv, firs
             d_product = warpgroup_mma(v_buffer, d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
             s = warpgroup_mma_wait(1, deps=[product])
             if kind == PARTIAL:
-                h, rows = site.h + start // route.head_tokens, start % route.head_tokens + offsets
-                s = apply_mask(s, mask, b, h, rows[None, :], columns[:, None], site.n_q, site.n_k, scale)
+                h, first_row = split_heads(route, start)
+                rows = first_row + offsets
+                s = apply_mask(s, mask, b, h.to(gl.int64), rows[None, :], columns[:, None], site.n_q, site.n_k, scale)
             p = gl.exp2(s * (scale * LOG2E) - log_total[None, :])
             delta = gl.load(log_totals + stats.dim + start)
             weights = as_operand(p, TYPE, OUTPUT)
             pending_values = warpgroup_mma(weights, d_out, d_values, is_async=True)
             ds = as_operand(p * (warpgroup_mma_wait(1, deps=[d_product]) - delta[None, :]), TYPE, OUTPUT)
             pending_keys = warpgroup_mma(ds, q, d_keys, is_async=True)
-            d_values, weights = warpgroup_mma_wait(1, deps=[pending_values, weights])
+            d_values = warpgroup_mma_wait(1, deps=[pending_values])
             release(d_outs, route, i, next_tile, C)
-            d_keys, ds = warpgroup_mma_wait(0, deps=[pending_keys, ds])
+            d_keys = warpgroup_mma_wait(0, deps=[pending_keys])
             release(queries, route, i, next_tile, C)
     tokens, dims = row_indices(None, b, site.key_head, first_column, site.n_k, C.width)
     write_rows(dk, b, site.key_head, tokens, dims, C.dim, d_keys * scale, k_buffer)
@@ -164,7 +166,7 @@ def _key_gradients(site, mask, route, queries, d_outs, k, v, stats, dk, dv, firs
 @gluon.jit(do_not_specialize=["key_heads", "group", "n_q", "n_k"])
 def sparse_attn_hopper_backward_dkv(
     q, d_out, k, v, stats, mask, lists, dk, dv, scale, key_heads, group, n_q, n_k,
-    C: gl.constexpr,
+    C: gl.constexpr, GROUPED: gl.constexpr,
 ):  # fmt: skip
     tile, b, key_head = place(gl.cdiv(n_k, C.groups * ROWS), key_heads)
     first_column = tile * (C.groups * ROWS)
@@ -172,8 +174,8 @@ def sparse_attn_hopper_backward_dkv(
     query_blocks = gl.cdiv(n_q, C.block)
     walk = start_walk(lists, row, group * query_blocks, C.block, C.tile)
     walk = Walk(walk.entries, walk.whole, walk.summary, walk.summary)  # the portable kernel does the summaries
-    site = Site(b, key_head * group, key_head, n_q, n_k, scale, None)
-    route = Route(walk, b.to(gl.int32), site.h.to(gl.int32), query_blocks * C.block)
+    site = Site(b, key_head * group, key_head, n_q, n_k, scale, None, None)
+    route = Route(walk, b.to(gl.int32), site.h.to(gl.int32), query_blocks * C.block if GROUPED else None)
     queries, d_outs = open_ring(q, None, C), open_ring(d_out, None, C)
     fill(queries, d_outs, route, C)
     held = allocate_rows(2 * C.groups, C.width, q.dtype)
@@ -199,7 +201,11 @@ def supports(problem: Problem) -> bool:
 
 
 def configure_queries(problem: Problem) -> Config:
-    return forward.configure(problem)
+    dim, (block_q, block_k) = problem.q.shape[3], problem.block_size
+    fixed = (dim, padded(dim), block_q, block_k, problem.summaries is not None)
+    if block_q == 64 or block_k == 64:
+        return Config(*fixed, tile=64, groups=block_q // 64, stages=block_q // 32, in_registers=True)
+    return Config(*fixed, tile=128, groups=2, stages=2)
 
 
 def configure_keys(problem: Problem) -> Config:
@@ -228,7 +234,8 @@ def key_gradients(problem: Problem, d_out: Tensor, stats: Tensor) -> tuple[Tenso
     sparse_attn_hopper_backward_dkv[(batch * key_heads * cdiv(n_k, 64 * config.groups),)](
         describe(problem.q, config), describe(d_out, config), *map(strided, (problem.k, problem.v, stats)),
         mask_arguments(problem.mask), portable.inverted_lists(problem, problem.blocks), strided(dk), strided(dv),
-        problem.scale, key_heads, problem.group, problem.q.shape[2], n_k, config, **config.options,
+        problem.scale, key_heads, problem.group, problem.q.shape[2], n_k, config, problem.group > 1,
+        **config.options,
     )  # fmt: skip
     return dk, dv
 

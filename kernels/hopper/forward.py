@@ -1,7 +1,13 @@
-"""The forward kernel for Hopper. While a tile's softmax runs, the tensor cores finish the tile before it."""
+"""The forward kernel for Hopper. While a tile's softmax runs, the tensor cores finish the tile before it.
+
+bf16 has fp32's range, so its weights need not be under 1. After the first whole tile the running maximum is
+frozen, which saves finding it and rescaling the output: a third of the loop's instructions. A row whose later
+logits outgrow even that range is flagged, and the portable kernel does it again.
+"""
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from sparse_compile.kernels.hopper.compat import gl, gluon, warpgroup_mma, warpgroup_mma_wait
@@ -29,12 +35,13 @@ from sparse_compile.kernels.hopper.stream import (
     successor,
 )
 from sparse_compile.kernels.pattern import Problem, cdiv
+from sparse_compile.kernels.portable import forward as portable
 from sparse_compile.kernels.portable.lists import (
     PARTIAL,
     SUMMARY,
     WHOLE,
-    Walk,
     build_lists,
+    redo_flag,
     start_walk,
     summary_bias,
     tile_start,
@@ -56,6 +63,8 @@ from sparse_compile.kernels.portable.tiles import (
     tokens_in,
 )
 
+LARGEST_TOTAL = gl.constexpr(2.0**64)  # leaves as much range again for the values
+
 
 class Site(NamedTuple):
     """Where a program works, and what it needs to mask its tiles."""
@@ -67,6 +76,7 @@ class Site(NamedTuple):
     n_k: Any
     scale: Any
     row_of_blocks: Any
+    redo_flag: Any
 
 
 @gluon.jit
@@ -84,32 +94,82 @@ def _before_product(site, route, int8, i, KIND: gl.constexpr, SCORES: gl.constex
 
 
 @gluon.jit
-def _softmax(s, top, total, site, mask, rows, columns, bias, step, KIND: gl.constexpr):
-    """`step` is each row's INT8 step times the keys', or None."""
-    unit = gl.full(top.shape, 1.0, gl.float32, top.type.layout) * (site.scale * LOG2E)
-    if step is not None:
+def _logits(s, site, mask, rows, query_steps, loaded, KIND: gl.constexpr):
+    """A tile's product, masked, and each row's factor from it to base-2 logits."""
+    columns, bias, key_step = loaded
+    unit = gl.full(rows.shape, LOG2E, gl.float32, rows.type.layout) * site.scale
+    if s.dtype == gl.int32:
         s = s.to(gl.float32)
         if KIND == WHOLE:
-            unit *= step
+            unit *= query_steps * key_step
         else:
-            s *= step[:, None]
+            s *= (query_steps * key_step)[:, None]
     if KIND == PARTIAL:
         s = apply_mask(s, mask, site.b, site.h, rows[:, None], columns[None, :], site.n_q, site.n_k, site.scale)
     if KIND == SUMMARY:
         s += bias
-    return softmax_step(s, top, total, unit)
+    return s, unit
+
+
+@gluon.jit
+def _run_tiles(acc, top, total, queries, query_steps, rows, site, mask, route, keys, values, int8, first, end,
+               KIND: gl.constexpr, C: gl.constexpr):  # fmt: skip
+    """Add tiles `first` to `end`, which are all of one kind and at least one, to the running softmax."""
+    SCORES: gl.constexpr = rows.type.layout.parent
+    OUTPUT: gl.constexpr = acc.type.layout
+    FROZEN: gl.constexpr = C.frozen and KIND == WHOLE
+    unused = zero_rows(C.tile, SCORES, gl.float32 if int8 is None else gl.int32)
+
+    next_keys = successor(route, first, C)
+    loaded = _before_product(site, route, int8, first, KIND, SCORES, C)
+    s = warpgroup_mma(queries, acquire(keys, first, C).permute((1, 0)), unused, use_acc=False)
+    release(keys, route, first, next_keys, C)
+    s, unit = _logits(s, site, mask, rows, query_steps, loaded, KIND)
+    p, decay, top, total = softmax_step(s, top, total, unit)
+    weights = as_operand(p, values.source.dtype, OUTPUT)
+    if FROZEN:
+        acc *= per_row(decay, OUTPUT)[:, None]
+
+    for i in range(first + 1, end):
+        next_values, next_keys = next_keys, successor(route, i, C)
+        loaded = _before_product(site, route, int8, i, KIND, SCORES, C)
+        product = warpgroup_mma(queries, acquire(keys, i, C).permute((1, 0)), unused, use_acc=False, is_async=True)
+        if not FROZEN:
+            acc *= per_row(decay, OUTPUT)[:, None]
+        pending = warpgroup_mma(weights, acquire(values, i - 1, C), acc, is_async=True)
+        tile = warpgroup_mma_wait(1, deps=[product])
+        release(keys, route, i, next_keys, C)
+        s, unit = _logits(tile, site, mask, rows, query_steps, loaded, KIND)
+        if FROZEN:
+            p = gl.exp2(s * unit[:, None] - top[:, None])
+            total += gl.sum(p, 1)
+        else:
+            p, decay, top, total = softmax_step(s, top, total, unit)
+        if C.early:
+            acquire(values, i - 1, C)
+        acc = warpgroup_mma_wait(0, deps=[pending])
+        release(values, route, i - 1, next_values, C)
+        weights = as_operand(p, values.source.dtype, OUTPUT)
+
+    if not FROZEN:
+        acc *= per_row(decay, OUTPUT)[:, None]
+    acc = warpgroup_mma(weights, acquire(values, end - 1, C), acc)
+    release(values, route, end - 1, next_keys, C)
+    if FROZEN:
+        gl.store(site.redo_flag + rows * 0, 1, mask=total > LARGEST_TOTAL)
+    return acc, top, total
 
 
 @gluon.jit
 def _attend(site, mask, route, keys, values, q, q_order, int8, out, lse, first_row, buffer, int8_buffer,
             C: gl.constexpr):  # fmt: skip
-    TYPE: gl.constexpr = values.source.dtype
+    """One warp group's rows, from loading the queries to storing the output."""
     SCORES: gl.constexpr = product_layout(C.tile, 16 if int8 is None else 32)
     OUTPUT: gl.constexpr = product_layout(C.width)
-    b, h, walk = site.b, site.h, route.walk
+    b, h = site.b, site.h
 
     tokens, dims = row_indices(q_order, b, site.key_head, first_row, site.n_q, C.width)
-    queries = load_rows(q, b, h, tokens, tokens >= 0, dims, C.dim)
+    queries, query_steps = load_rows(q, b, h, tokens, tokens >= 0, dims, C.dim), 1.0
     if int8 is None:
         publish(buffer, queries)
         queries = buffer
@@ -125,41 +185,16 @@ def _attend(site, mask, route, keys, values, q, q_order, int8, out, lse, first_r
     top = gl.full([ROWS], NO_MAXIMUM, gl.float32, gl.SliceLayout(1, SCORES))
     total = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
     acc = zero_rows(C.width, OUTPUT)
-    unused = zero_rows(C.tile, SCORES, gl.float32 if int8 is None else gl.int32)
-
-    # The first tile has no earlier one to overlap with. It is always masked, which is right for a whole tile too.
-    next_keys = successor(route, 0, C)
-    columns, bias, key_step = _before_product(site, route, int8, 0, PARTIAL, SCORES, C)
-    s = warpgroup_mma(queries, acquire(keys, 0, C).permute((1, 0)), unused, use_acc=False)
-    release(keys, route, 0, next_keys, C)
-    columns = gl.where(walk.whole < 0, site.n_k, columns)
-    p, decay, top, total = _softmax(
-        s, top, total, site, mask, rows, columns, bias, None if int8 is None else query_steps * key_step, PARTIAL
-    )
-    weights = as_operand(p, TYPE, OUTPUT)
-
     for kind in gl.static_range(PARTIAL, (SUMMARY if C.summaries else WHOLE) + 1):
-        first, end = tiles_of(walk, kind)
-        for i in range(gl.maximum(first, 1), end):
-            next_values, next_keys = next_keys, successor(route, i, C)
-            tile_columns, tile_bias, tile_step = _before_product(site, route, int8, i, kind, SCORES, C)
-            product = warpgroup_mma(queries, acquire(keys, i, C).permute((1, 0)), unused, use_acc=False, is_async=True)
-            acc *= per_row(decay, OUTPUT)[:, None]
-            pending = warpgroup_mma(weights, acquire(values, i - 1, C), acc, is_async=True)
-            s = warpgroup_mma_wait(1, deps=[product])
-            release(keys, route, i, next_keys, C)
-            p, decay, top, total = _softmax(
-                s, top, total, site, mask, rows, tile_columns, tile_bias, None if int8 is None else query_steps * tile_step,
-                kind,
-            )  # fmt: skip
-            acc, weights = warpgroup_mma_wait(0, deps=[pending, weights])
-            release(values, route, i - 1, next_values, C)
-            weights = as_operand(p, TYPE, OUTPUT)
+        first, end = tiles_of(route.walk, kind)
+        if first < end:
+            acc, top, total = _run_tiles(
+                acc, top, total, queries, query_steps, rows, site, mask, route, keys, values, int8, first, end, kind, C
+            )
 
-    acc = warpgroup_mma(weights, acquire(values, walk.end - 1, C), acc * per_row(decay, OUTPUT)[:, None])
     tokens, dims = row_indices(q_order, b, site.key_head, first_row, site.n_q, C.width)
     totals = per_row(total, OUTPUT)[:, None]
-    write_rows(out, b, h, tokens, dims, C.dim, gl.where(totals == 0, 0.0, acc * (1 / totals)), buffer)
+    write_rows(out, b, h, tokens, dims, C.dim, acc * gl.where(totals == 0, 0.0, 1 / totals), buffer)
     log_total = (top + gl.log2(total)) * (1 / LOG2E)
     if int8 is not None:
         log_total += offset * site.scale
@@ -177,11 +212,7 @@ def sparse_attn_hopper_forward(
     first_row = (tiles - 1 - tile) * (C.groups * ROWS)  # causal attention's longest rows go first
     row = (b * heads + h) * gl.cdiv(n_q, C.held_block) + first_row // C.held_block
     walk = start_walk(lists, row, gl.cdiv(n_k, C.block), C.block, C.tile)
-    # A row with no block of its own gets a first tile that is all hidden, and is marked by `whole` = -1.
-    bare = (walk.summary == 0).to(gl.int32)
-    walk = Walk(walk.entries, walk.whole - bare, walk.summary + bare, walk.end + bare)
-
-    site = Site(b, h, h // group, n_q, n_k, scale, blocks + row * gl.cdiv(n_k, C.block))
+    site = Site(b, h, h // group, n_q, n_k, scale, blocks + row * gl.cdiv(n_k, C.block), redo_flag(lists, row))
     route = Route(walk, b.to(gl.int32), site.key_head.to(gl.int32), None)
     keys, values = open_ring(k, summary_k, C), open_ring(v, summary_v, C)
     fill(keys, values, route, C)
@@ -210,22 +241,28 @@ def supports(problem: Problem) -> bool:
 
 
 def configure(problem: Problem) -> Config:
-    dim = problem.q.shape[3]
-    fixed = (dim, padded(dim), *problem.block_size, problem.summaries is not None)
-    if problem.block_size[0] == 64:
-        return Config(*fixed, tile=64, groups=1, stages=2, in_registers=True)
-    if problem.block_size[1] == 64:
-        return Config(*fixed, tile=64, groups=2, stages=4, in_registers=True)
-    return Config(*fixed, tile=128, groups=2, stages=2)
+    """The fastest of the settings that were timed on an H100."""
+    dim, (block_q, block_k) = problem.q.shape[3], problem.block_size
+    fixed = (dim, padded(dim), block_q, block_k, problem.summaries is not None)
+    if dim <= 64:
+        return Config(*fixed, tile=block_k, groups=1, stages=2)
+    frozen = problem.v.dtype == torch.bfloat16
+    if block_q == 64:
+        return Config(*fixed, tile=64, groups=1, stages=3, in_registers=True, frozen=frozen)
+    if block_k == 64:
+        return Config(*fixed, tile=64, groups=2, stages=4, in_registers=True, frozen=frozen)
+    return Config(*fixed, tile=128, groups=2, stages=3, frozen=frozen)
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     batch, heads = problem.q.shape[:2]
-    config = configure(problem)
-    k, summary_k, int8 = prepare_keys(problem)
+    config, lists = configure(problem), build_lists(problem.blocks)
+    k, summary_k, int8 = prepared = prepare_keys(problem)
     streamed = (k, problem.v, summary_k, problem.summaries[1] if problem.summaries else None)
     sparse_attn_hopper_forward[(batch * heads * cdiv(problem.query_slots, 64 * config.groups),)](
         *(describe(x, config) for x in streamed), strided(problem.q), strided(problem.q_order), int8,
-        mask_arguments(problem.mask), problem.blocks, build_lists(problem.blocks), strided(out), strided(lse),
-        problem.scale, heads, problem.group, problem.query_slots, problem.k.shape[2], config, **config.options,
+        mask_arguments(problem.mask), problem.blocks, lists, strided(out), strided(lse), problem.scale, heads,
+        problem.group, problem.query_slots, problem.k.shape[2], config, **config.options,
     )  # fmt: skip
+    if config.frozen:
+        portable.launch(problem, prepared, lists, out, lse, redo=True)

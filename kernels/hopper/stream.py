@@ -37,11 +37,14 @@ class Config:
     groups: int
     stages: int
     in_registers: bool = False  # whether the held rows leave shared memory
+    frozen: bool = False  # whether whole tiles keep the maximum that they started with: see forward.py
+    early: int = 0
 
     @property
     def options(self) -> dict[str, int]:
         # Two groups and the loading warp start with 168 registers each and trade them to 240, 240 and 24.
-        return {"num_warps": 4, "maxnreg": 168} if self.groups == 2 else {"num_warps": 4}
+        # A lone group with 168 lets three programs share a core, which narrow heads leave the memory for.
+        return {"num_warps": 4, "maxnreg": 168} if self.groups == 2 or self.width == 64 else {"num_warps": 4}
 
 
 class Ring(NamedTuple):
@@ -91,7 +94,9 @@ def _barriers(STAGES: gl.constexpr, COUNT: gl.constexpr):
 @gluon.jit
 def open_ring(source, summaries, C: gl.constexpr):
     slots = gl.allocate_shared_memory(source.dtype, [C.stages, 1, 1, C.tile, C.width], source.layout)
-    full, empty = _barriers(C.stages, 1), _barriers(C.stages, C.groups)
+    full = _barriers(C.stages, 1)
+    # No unused barrier: its memory would be reused for tiles, which the hardware then corrupts now and then.
+    empty = full if C.groups == 1 else _barriers(C.stages, C.groups)
     return Ring(source, summaries if C.summaries else source, slots, full, empty)
 
 
@@ -104,6 +109,15 @@ def _locate(route, i, C: gl.constexpr):
 
 
 @gluon.jit
+def split_heads(route, start):
+    """The head and the token of a start that is counted through the route's heads."""
+    if route.head_tokens is None:
+        return route.head, start
+    else:
+        return route.head + start // route.head_tokens, start % route.head_tokens
+
+
+@gluon.jit
 def _copy(source, batch, head, token, full, slot, wanted):
     place = [gl.minimum(batch, source.shape[0] - 1), gl.minimum(head, source.shape[1] - 1), token, 0]
     async_load(source, place, full, slot, pred=wanted)
@@ -113,9 +127,7 @@ def _copy(source, batch, head, token, full, slot, wanted):
 def _fetch(ring, route, i, start, C: gl.constexpr):
     full, slot, walk = ring.full.index(i % C.stages), ring.slots.index(i % C.stages), route.walk
     mbarrier.expect(full, ring.source.block_type.nbytes, pred=i < walk.end)
-    head = route.head
-    if route.head_tokens is not None:
-        head, start = head + start // route.head_tokens, start % route.head_tokens
+    head, start = split_heads(route, start)
     _copy(ring.source, route.batch, head, start, full, slot, i < walk.summary)
     if C.summaries:
         wanted = (i >= walk.summary) & (i < walk.end)
@@ -124,21 +136,22 @@ def _fetch(ring, route, i, start, C: gl.constexpr):
 
 @gluon.jit
 def fill(first, second, route, C: gl.constexpr):
-    """Start the copies into every slot."""
+    """Make the rings ready. A lone group also starts the copies into every slot."""
     STAGES: gl.constexpr = C.stages
     fence_async_shared()  # the copy engine must see the barriers as initialised
     barrier()
-    for i in gl.static_range(STAGES):
-        start = _locate(route, i, C)
-        _fetch(first, route, i, start, C)
-        _fetch(second, route, i, start, C)
+    if C.groups == 1:
+        for i in gl.static_range(STAGES):
+            start = _locate(route, i, C)
+            _fetch(first, route, i, start, C)
+            _fetch(second, route, i, start, C)
 
 
 @gluon.jit
 def produce(first, second, route, C: gl.constexpr):
     """The loading warp's whole job."""
-    for i in range(C.stages, route.walk.end):
-        start, phase = _locate(route, i, C), (i // C.stages - 1) & 1
+    for i in range(route.walk.end):
+        start, phase = _locate(route, i, C), (i // C.stages + 1) & 1  # a new barrier counts as past phase 1
         mbarrier.wait(first.empty.index(i % C.stages), phase)
         _fetch(first, route, i, start, C)
         mbarrier.wait(second.empty.index(i % C.stages), phase)

@@ -1,9 +1,11 @@
 """Gathers tokens into their order and pools them."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from sparse_compile.kernels.auto_spec import SUB_BLOCK, Pooled
+from sparse_compile.kernels.auto_spec import LARGEST_BOOST, SMALLEST_SPREAD, SUB_BLOCK, Pooled
 from sparse_compile.kernels.pattern import SUMMARY_TOKENS, block_means, per_block, to_slots
 from sparse_compile.kernels.plain.order import sample, zero_if_not_finite
 
@@ -30,8 +32,9 @@ def pool_keys(
     spreads = scale * (variance * power[:, :, None]).sum(3).sqrt()
     sound = spreads.isfinite() & block_means(v, SUB_BLOCK, real).sum(3).isfinite()
     pinned = per_block(per_block(first, SUB_BLOCK, 2, torch.any) | ~sound, block // SUB_BLOCK, 2, torch.any)
-    counts = per_block(real, SUB_BLOCK, 2, torch.sum).float()
-    return Pooled(k, v, summarise(k, v), means.where(sound[..., None], 0), spreads.where(sound, 0), counts, pinned)
+    means, spreads = means.where(sound[..., None], 0), spreads.where(sound, 0)
+    log_masses = per_block(real, SUB_BLOCK, 2, torch.sum).float().log2() + spreads.clamp(max=LARGEST_BOOST) / math.log(2)
+    return Pooled(k, v, summarise(k, v), means, log_masses, log_masses + (spreads + SMALLEST_SPREAD).log2(), pinned)
 
 
 def summarise(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """Ranks blocks by the attention that they are expected to hold, and keeps the best share of each head's."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -22,8 +24,8 @@ def rank_blocks(
     def for_heads(x: Tensor) -> Tensor:
         return x.repeat_interleave(heads // x.shape[1], 1)
 
-    means, spreads, pinned_keys = for_heads(keys.means), for_heads(keys.spreads), for_heads(pins.keys)
-    bias = for_heads(keys.counts).log() + spreads.clamp(max=auto_spec.LARGEST_BOOST)
+    means, pinned_keys = for_heads(keys.means), for_heads(pins.keys)
+    bias, weights = for_heads(keys.log_masses) * math.log(2), for_heads(keys.log_stakes - keys.log_masses).exp2()
     ranks = torch.empty_like(states, memory_format=torch.contiguous_format)
     histogram = states.new_zeros(batch, heads, RANKS, dtype=torch.int64)
     columns = torch.arange(states.shape[3], device=states.device)
@@ -33,7 +35,7 @@ def rank_blocks(
         logits = query_means[:, :, rows.start * per_q : rows.stop * per_q] @ means.mT * scale + bias[:, :, None]
         hidden = (state == SKIP).repeat_interleave(per_q, 2).repeat_interleave(per_k, 3)
         mass = logits.masked_fill_(hidden[:, :, : logits.shape[2], : logits.shape[3]], -torch.inf).softmax(3)
-        score = mass.nan_to_num_(0) * (spreads[:, :, None] + auto_spec.SMALLEST_SPREAD)
+        score = mass.mul_(weights[:, :, None]).nan_to_num_(0)
         score = per_block(per_block(score, per_q, 2, torch.sum), per_k, 3, torch.sum)
         rank = (score.log2() * auto_spec.RANKS_PER_OCTAVE + auto_spec.RANK_OF_ONE).clamp(1, RANKS - 2).long()
 

@@ -20,6 +20,7 @@ from sparse_compile.kernels.portable.lists import (
     tile_start,
     tiles_of,
 )
+from sparse_compile.kernels.portable.quantize import prepare_keys
 from sparse_compile.kernels.portable.tiles import (
     LOG2E,
     address,
@@ -154,7 +155,7 @@ def query_gradient(problem: Problem, d_out: Tensor, stats: Tensor) -> Tensor:
     settings = launch_settings(max(sizes))
     dq = torch.empty_like(problem.q)
     sparse_attn_backward_dq[(batch * heads * cdiv(n_q, settings["HELD"]),)](
-        *map(strided, (problem.q, d_out, stats)), *key_arguments(problem)[:2],
+        *map(strided, (problem.q, d_out, stats)), *key_arguments(problem, prepare_keys(problem))[:2],
         mask_arguments(problem.mask), problem.blocks, build_lists(problem.blocks), strided(dq), problem.scale,
         heads, problem.group, n_q, problem.k.shape[2], *sizes, *problem.block_size, **settings,
     )  # fmt: skip

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sparse_compile.kernels import auto_spec
 from sparse_compile.kernels.pattern import cdiv
-from sparse_compile.kernels.portable.sample import SAMPLES, load_samples, scatter
+from sparse_compile.kernels.portable.sample import SAMPLES, load_samples, moments, scatter
 from sparse_compile.kernels.portable.tiles import finite, flagged, load_rows, padded, place, scratch_dtype, strided
 
 DIRECTIONS = tl.constexpr(auto_spec.DIRECTIONS)
@@ -16,19 +16,11 @@ SUBSPACE_STEPS = tl.constexpr(auto_spec.SUBSPACE_STEPS)
 
 
 @triton.jit
-def _samples(side, first, centre, dims, DIM: tl.constexpr, TILE: tl.constexpr):
-    x, real_tokens, b, h, group, length = side
-    rows, real = load_samples(x, real_tokens, b, h * group + first // TILE % group, first, length, dims, DIM, TILE)
-    return tl.where(real[:, None], rows - centre[None, :], 0), real
-
-
-@triton.jit
-def _mean(side, dims, DIM: tl.constexpr, TILE: tl.constexpr):
-    total, count = tl.zeros(dims.shape, tl.float32), 0
-    for first in range(0, SAMPLES, TILE):
-        rows, real = _samples(side, first, tl.zeros(dims.shape, tl.float32), dims, DIM, TILE)
-        total, count = total + tl.sum(rows, 0), count + tl.sum(real.to(tl.int32), 0)
-    return total / tl.maximum(count, 1)
+def _samples(x, real_tokens, side, first, centre, dims, DIM: tl.constexpr, TILE: tl.constexpr):
+    """`side` is the batch, the first head, the number of heads to sample in turn, and their length."""
+    b, h, heads, length = side
+    rows, real = load_samples(x, real_tokens, b, h + first // TILE % heads, first, length, dims, DIM, TILE)
+    return tl.where(real[:, None], rows - centre[None, :], 0)
 
 
 @triton.jit
@@ -47,7 +39,8 @@ def _orthonormalise(w, gram, first):
 
 
 @triton.jit
-def _fit(own, other, own_mean, other_centre, first, bases, offsets, dims, DIM: tl.constexpr, TILE: tl.constexpr):
+def _fit(own, own_real, own_side, own_mean, other, other_real, other_side, other_centre, first, bases, offsets, dims,
+         DIM: tl.constexpr, TILE: tl.constexpr):  # fmt: skip
     """Subspace iteration on the sampled logits, other @ own'. It never forms or factors a dim x dim matrix."""
     columns = tl.arange(0, FEATURES)
     entries = dims[:, None] * FEATURES + columns[None, :]
@@ -56,12 +49,12 @@ def _fit(own, other, own_mean, other_centre, first, bases, offsets, dims, DIM: t
     for _ in range(SUBSPACE_STEPS):
         a = tl.zeros(w.shape, tl.float32)
         for start in range(0, SAMPLES, TILE):
-            x = _samples(own, start, own_mean, dims, DIM, TILE)[0]
+            x = _samples(own, own_real, own_side, start, own_mean, dims, DIM, TILE)
             a = tl.dot(x.T, tl.dot(x, w), a)
         a /= tl.max(tl.abs(a), 0)[None, :] + 1e-30
         w, gram = tl.zeros(w.shape, tl.float32), tl.zeros([FEATURES, FEATURES], tl.float32)
         for start in range(0, SAMPLES, TILE):
-            x = _samples(other, start, other_centre, dims, DIM, TILE)[0]
+            x = _samples(other, other_real, other_side, start, other_centre, dims, DIM, TILE)
             logits = tl.dot(x, a)
             w, gram = tl.dot(x.T, logits, w), tl.dot(logits.T, logits, gram)
         w = _orthonormalise(w, gram, first) * SAMPLES**-0.5
@@ -77,14 +70,14 @@ def sparse_attn_directions(q, k, real_queries, real_keys, bases, offsets, heads,
     bases += tl.program_id(0).to(tl.int64) * WIDTH * FEATURES
     offsets += (b * heads + h) * FEATURES
     dims = tl.arange(0, WIDTH)
-    key_mean = _mean((k, real_keys, b, h, 1, n_k), dims, DIM, TILE)
+    keys, key_mean = (b, h, 1, n_k), moments(k, real_keys, b, h, n_k, dims, DIM, TILE)[0]
     # Softmax ignores the mean key but not the mean query, so only keys are centred as the other side.
     if of_queries:
-        query_mean = _mean((q, real_queries, b, h * group, 1, n_q), dims, DIM, TILE)
-        _fit((q, real_queries, b, h * group, 1, n_q), (k, real_keys, b, h, 1, n_k), query_mean, key_mean, DIRECTIONS,
+        query_mean = moments(q, real_queries, b, h * group, n_q, dims, DIM, TILE)[0]
+        _fit(q, real_queries, (b, h * group, 1, n_q), query_mean, k, real_keys, keys, key_mean, DIRECTIONS,
              bases, offsets, dims, DIM, TILE)  # fmt: skip
     else:
-        _fit((k, real_keys, b, h, 1, n_k), (q, real_queries, b, h, group, n_q), key_mean, key_mean * 0, 0,
+        _fit(k, real_keys, keys, key_mean, q, real_queries, (b, h * group, group, n_q), key_mean * 0, 0,
              bases, offsets, dims, DIM, TILE)  # fmt: skip
 
 
@@ -117,7 +110,7 @@ def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str) -> tu
     offsets = k.new_empty(batch, heads, FEATURES.value, dtype=torch.float32)
     sparse_attn_directions[(batch * heads * 2,)](
         strided(q), strided(k), strided(real) if roles == "qk" else None, strided(real), bases, offsets,
-        heads, group, n_q, n_k, dim, width, TILE=min(128, 8192 // width), num_warps=8, num_stages=1,
+        heads, group, n_q, n_k, dim, width, TILE=min(128, 8192 // width), num_warps=8, num_stages=2 if width <= 128 else 1,
     )  # fmt: skip
     length = n_k if "k" in roles else n_q
     features = k.new_empty(batch, heads, length, FEATURES.value, dtype=scratch_dtype(k))

@@ -12,13 +12,15 @@ from sparse_compile.kernels.portable.lists import (
     SUMMARY,
     SUMMARY_TOKENS,
     WHOLE,
+    Lists,
     build_lists,
+    redo_flag,
     start_walk,
     summary_bias,
     tile_start,
     tiles_of,
 )
-from sparse_compile.kernels.portable.quantize import Int8, prepare_keys
+from sparse_compile.kernels.portable.quantize import Int8, Prepared, prepare_keys
 from sparse_compile.kernels.portable.tiles import (
     LOG2E,
     NO_MAXIMUM,
@@ -34,6 +36,8 @@ from sparse_compile.kernels.portable.tiles import (
     strided,
     tokens_in,
 )
+
+REDO_ROWS = tl.constexpr(32)  # rows of the pattern that one program checks
 
 
 class Keys(NamedTuple):
@@ -57,13 +61,12 @@ def load_keys(keys, summaries, b, h, columns, n_k, dims, value_dims, DIM: tl.con
     return k, v
 
 
-@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k"])
-def sparse_attn_forward(
-    q, q_order, keys, summaries, int8, mask, blocks, lists, out, lse, scale, heads, group, n_q, n_k,
+@triton.jit
+def _attend(
+    tile, b, h, q, q_order, keys, summaries, int8, mask, blocks, lists, out, lse, scale, heads, group, n_q, n_k,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
-    tile, b, h = place(tl.cdiv(n_q, TILE_Q), heads)
     key_head = h // group
     row = (b * heads + h) * tl.cdiv(n_q, BLOCK_Q) + tile * TILE_Q // BLOCK_Q
     walk = start_walk(lists, row, tl.cdiv(n_k, BLOCK_K), BLOCK_K, TILE_K)
@@ -104,8 +107,29 @@ def sparse_attn_forward(
     tl.store(address(lse, b, h, tokens), (top + tl.log2(total)) / LOG2E + offset * scale, mask=tokens >= 0)
 
 
-def key_arguments(problem: Problem) -> tuple[Keys, Keys | None, Int8 | None]:
-    k, summary_k, int8 = prepare_keys(problem)
+@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "rows_to_check"])
+def sparse_attn_forward(
+    q, q_order, keys, summaries, int8, mask, blocks, lists, out, lse, scale, heads, group, n_q, n_k, rows_to_check,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr,
+):  # fmt: skip
+    if rows_to_check is None:
+        tile, b, h = place(tl.cdiv(n_q, TILE_Q), heads)
+        _attend(tile, b, h, q, q_order, keys, summaries, int8, mask, blocks, lists, out, lse, scale, heads, group,
+                n_q, n_k, DIM, VALUE_DIM, WIDTH, VALUE_WIDTH, BLOCK_Q, BLOCK_K, TILE_Q, TILE_K)  # fmt: skip
+    else:
+        rows = tl.program_id(0).to(tl.int64) + tl.arange(0, REDO_ROWS) * tl.num_programs(0)
+        if tl.max(tl.load(redo_flag(lists, rows), mask=rows < rows_to_check, other=0), 0) != 0:
+            for row in range(tl.program_id(0), rows_to_check, tl.num_programs(0)):
+                head = tl.cast(row // tl.cdiv(n_q, BLOCK_Q), tl.int64)
+                if tl.load(redo_flag(lists, row)) != 0:
+                    _attend(row % tl.cdiv(n_q, BLOCK_Q), head // heads, head % heads, q, q_order, keys, summaries, int8,
+                            mask, blocks, lists, out, lse, scale, heads, group, n_q, n_k,
+                            DIM, VALUE_DIM, WIDTH, VALUE_WIDTH, BLOCK_Q, BLOCK_K, BLOCK_Q, TILE_K)  # fmt: skip
+
+
+def key_arguments(problem: Problem, prepared: Prepared) -> tuple[Keys, Keys | None, Int8 | None]:
+    k, summary_k, int8 = prepared
     summaries = Keys(strided(summary_k), strided(problem.summaries[1])) if problem.summaries else None
     return Keys(strided(k), strided(problem.v)), summaries, int8
 
@@ -125,12 +149,17 @@ def launch_settings(width: int, block_q: int) -> dict[str, int]:
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    launch(problem, prepare_keys(problem), build_lists(problem.blocks), out, lse)
+
+
+def launch(problem: Problem, prepared: Prepared, lists: Lists, out: Tensor, lse: Tensor, redo: bool = False) -> None:
+    """With `redo`, only the rows of the pattern that an earlier kernel flagged."""
     batch, heads = problem.q.shape[:2]
     sizes = head_sizes(problem)
     settings = launch_settings(max(sizes), problem.block_size[0])
-    sparse_attn_forward[(batch * heads * cdiv(problem.query_slots, settings["TILE_Q"]),)](
-        strided(problem.q), strided(problem.q_order), *key_arguments(problem),
-        mask_arguments(problem.mask), problem.blocks, build_lists(problem.blocks), strided(out), strided(lse),
-        problem.scale, heads, problem.group, problem.query_slots, problem.k.shape[2], *sizes, *problem.block_size,
-        **settings,
+    programs = batch * heads * cdiv(problem.query_slots, settings["TILE_Q"])
+    sparse_attn_forward[(cdiv(programs, REDO_ROWS.value) if redo else programs,)](
+        strided(problem.q), strided(problem.q_order), *key_arguments(problem, prepared), mask_arguments(problem.mask),
+        problem.blocks, lists, strided(out), strided(lse), problem.scale, heads, problem.group, problem.query_slots,
+        problem.k.shape[2], programs if redo else None, *sizes, *problem.block_size, **settings,
     )  # fmt: skip

@@ -20,7 +20,7 @@ LOG_SUMMARY_TOKENS = tl.constexpr(4.1588830833596715)
 
 class Lists(NamedTuple):
     entries: Tensor  # (rows, columns): a row's PARTIAL blocks, then its WHOLE ones
-    ends: Tensor  # (rows, 3): where those two runs end, and the column after the last SUMMARY block
+    ends: Tensor  # (rows, 4): where those two runs end, the column after the last SUMMARY block, and a `redo_flag`
 
 
 class Walk(NamedTuple):
@@ -37,7 +37,7 @@ def sparse_attn_lists(blocks, lists, heads, rows, columns, row_stride, column_st
     row, b, h = place(rows, heads)
     source = blocks + (b * heads + h) * rows * columns + row.to(tl.int64) * row_stride
     index = lists.entries + tl.program_id(0).to(tl.int64) * columns
-    ends = lists.ends + tl.program_id(0).to(tl.int64) * 3
+    ends = lists.ends + tl.program_id(0).to(tl.int64) * 4
     count, last_summary = 0, 0
     for kind in tl.static_range(PARTIAL, WHOLE + 1):
         for start in range(0, columns, CHUNK):
@@ -50,7 +50,7 @@ def sparse_attn_lists(blocks, lists, heads, rows, columns, row_stride, column_st
                 last_summary = tl.maximum(last_summary, tl.max(tl.where(state == SUMMARY, column + 1, 0), 0))
         tl.store(ends + kind - PARTIAL, count)
     tl.store(ends + 2, last_summary)
-    tl.store(index, 0, mask=count == 0)  # the Hopper forward always loads a first tile
+    tl.store(ends + 3, 0)
 
 
 def build_lists(blocks: Tensor, inverted: bool = False) -> Lists:
@@ -60,7 +60,7 @@ def build_lists(blocks: Tensor, inverted: bool = False) -> Lists:
     if inverted:
         rows, columns, strides = columns, rows, strides[::-1]
     index = blocks.new_empty(batch * heads * rows, columns, dtype=torch.int16 if columns <= 2**15 else torch.int32)
-    lists = Lists(index, blocks.new_empty(len(index), 3, dtype=torch.int32))
+    lists = Lists(index, blocks.new_empty(len(index), 4, dtype=torch.int32))
     sparse_attn_lists[(len(index),)](blocks, lists, heads, rows, columns, *strides, CHUNK=256, num_warps=1)
     return lists
 
@@ -93,10 +93,16 @@ def mark_index(index: Tensor, counts: Tensor | None, states: Tensor) -> Tensor:
 
 @triton.jit
 def start_walk(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr):
-    ends = lists.ends + row * 3
+    ends = lists.ends + row * 4
     summary = tl.load(ends + 1) * (BLOCK // TILE)
     summary_tiles = (tl.load(ends + 2) * (BLOCK // SUMMARY_TOKENS) + TILE - 1) // TILE
     return Walk(lists.entries + row * columns, tl.load(ends) * (BLOCK // TILE), summary, summary + summary_tiles)
+
+
+@triton.jit
+def redo_flag(lists, row):
+    """The address of a number, 0 at first, by which one kernel asks another to do a row again."""
+    return lists.ends + row * 4 + 3
 
 
 @triton.jit

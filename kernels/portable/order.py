@@ -14,6 +14,7 @@ from sparse_compile.kernels.portable.tiles import address, place, strided
 WINDOW = tl.constexpr(auto_spec.WINDOW)
 POWER_STEPS = tl.constexpr(auto_spec.POWER_STEPS)
 HALVINGS = tl.constexpr((auto_spec.WINDOW // auto_spec.SUB_BLOCK).bit_length() - 1)
+SAMPLE = tl.constexpr(256)  # tokens of a long run that set its direction
 BINS = tl.constexpr(64)  # places along a direction, for each class of token; tokens in one bin keep their order
 
 
@@ -63,7 +64,8 @@ def _destinations(bins, positions, left, cut, quota, lower_before, tied_before):
 
 
 @triton.jit(do_not_specialize=["heads", "length", "level"])
-def sparse_attn_split_runs(features, classes, source, target, all_bins, heads, length, level, TILE: tl.constexpr):
+def sparse_attn_split_runs(features, classes, source, target, all_bins, heads, length, level, TILE: tl.constexpr,
+                           MOVE: tl.constexpr, STAGES: tl.constexpr):  # fmt: skip
     """One level of the tree above the windows: a program cuts one run in two."""
     run, b, h = place(1 << level, heads)
     windows = tl.cdiv(length, WINDOW)
@@ -74,12 +76,12 @@ def sparse_attn_split_runs(features, classes, source, target, all_bins, heads, l
     first = (b * heads + h) * length + start
     source, target, all_bins = source + first, target + first, all_bins + first
 
-    sample = scatter(tl.arange(0, 1024))[None, :] * size // 65536
+    sample = scatter(tl.arange(0, SAMPLE))[None, :] * size // 65536
     mean, direction = _main_direction(_load_features(features, tl.load(source + sample), sample >= 0), sample >= 0)
 
     ALL_BINS: tl.constexpr = BINS if classes is None else 4 * BINS
     histogram = tl.zeros([ALL_BINS], tl.int32)
-    for offset in range(0, size, TILE):
+    for offset in tl.range(0, size, TILE, num_stages=STAGES):
         positions = offset + tl.arange(0, TILE)[None, :]
         real = positions < size
         tokens = tl.load(source + positions, mask=real, other=0)
@@ -91,8 +93,8 @@ def sparse_attn_split_runs(features, classes, source, target, all_bins, heads, l
     tl.debug_barrier()
 
     lower, tied = 0, 0
-    for offset in range(0, size, TILE):
-        positions = offset + tl.arange(0, TILE)[None, :]
+    for offset in range(0, size, MOVE):
+        positions = offset + tl.arange(0, MOVE)[None, :]
         bins = tl.load(all_bins + positions, mask=positions < size, other=255).to(tl.int32)
         places, flags = _destinations(bins, positions, left, cut, quota, lower, tied)
         tl.store(target + places, tl.load(source + positions, mask=positions < size), mask=positions < size)
@@ -137,10 +139,10 @@ def content_order(q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | N
     windows = cdiv(length, auto_spec.WINDOW)
     spare, bins, classes_argument = torch.empty_like(order), torch.empty_like(order, dtype=torch.uint8), strided(classes)
     for level in range((windows - 1).bit_length()):
-        long_runs = length >> level > 4096
+        tile, move, stages, warps = (1024, 4096, 3, 8) if length >> level > 4096 else (512, 512, 2, 4)
         sparse_attn_split_runs[((batch * heads) << level,)](
             features, classes_argument, order, spare, bins, heads, length, level,
-            TILE=2048 if long_runs else 512, num_warps=16 if long_runs else 4,
+            tile, move, stages, num_warps=warps,
         )  # fmt: skip
         order, spare = spare, order
     sparse_attn_split_windows[(batch * heads * windows,)](features, classes_argument, order, heads, length)

@@ -11,6 +11,8 @@ from sparse_compile.kernels.pattern import cdiv
 from sparse_compile.kernels.portable.lists import SUMMARY_TOKENS
 from sparse_compile.kernels.portable.sample import sample_moments
 from sparse_compile.kernels.portable.tiles import (
+    LOG2E,
+    address,
     finite,
     flagged,
     load_rows,
@@ -23,6 +25,8 @@ from sparse_compile.kernels.portable.tiles import (
 )
 
 SUB_BLOCK = tl.constexpr(auto_spec.SUB_BLOCK)
+LARGEST_BOOST = tl.constexpr(auto_spec.LARGEST_BOOST)
+SMALLEST_SPREAD = tl.constexpr(auto_spec.SMALLEST_SPREAD)
 SPAN = tl.constexpr(128)  # tokens to a program
 SUBS = tl.constexpr(SPAN.value // auto_spec.SUB_BLOCK)
 
@@ -50,8 +54,8 @@ def _store_summaries(summaries, b, h, span, length, sums, dims, DIM: tl.constexp
 
 @triton.jit(do_not_specialize=["heads", "group", "length"])
 def sparse_attn_pool_keys(
-    k, v, order, real_keys, powers, ordered_k, ordered_v, summary_k, summary_v, means, spreads, counts, pinned,
-    scale, heads, group, length,
+    k, v, order, real_keys, powers, ordered_k, ordered_v, summary_k, summary_v, means, log_masses, log_stakes,
+    pinned, scale, heads, group, length,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     span, b, h = place(tl.cdiv(length, SPAN), heads)
@@ -87,8 +91,10 @@ def sparse_attn_pool_keys(
 
     sub_count = tl.cdiv(length, SUB_BLOCK)
     store_rows(means, b, h, subs, subs < sub_count, dims, WIDTH, tl.where(sound[:, None], mean, 0))
-    tl.store(spreads + (b * heads + h) * sub_count + subs, tl.where(sound, spread, 0), mask=subs < sub_count)
-    tl.store(counts + (b * heads + h) * sub_count + subs, count, mask=subs < sub_count)
+    spread = tl.where(sound, spread, 0)
+    log_mass = tl.log2(count) + tl.minimum(spread, LARGEST_BOOST) * LOG2E
+    tl.store(address(log_masses, b, h, subs), log_mass, mask=subs < sub_count)
+    tl.store(address(log_stakes, b, h, subs), log_mass + tl.log2(spread + SMALLEST_SPREAD), mask=subs < sub_count)
     BLOCKS: tl.constexpr = SPAN // BLOCK_K
     blocks, block_count = span * BLOCKS + tl.arange(0, BLOCKS), tl.cdiv(length, BLOCK_K)
     pin = tl.max((has_first | ~sound).to(tl.int32).reshape(BLOCKS, SUBS // BLOCKS), 1)
@@ -112,12 +118,12 @@ def pool_keys(
     ordered_k, ordered_v = (x if order is None else x.new_empty(x.shape) for x in (k, v))
     summary_k, summary_v = (x.new_empty(batch, heads, length // pattern.SUMMARY_TOKENS, x.shape[3]) for x in (k, v))
     means = k.new_empty(batch, heads, subs, width, dtype=scratch_dtype(k))
-    spreads, counts = (k.new_empty(batch, heads, subs, dtype=torch.float32) for _ in range(2))
+    logs = k.new_empty(2, batch, heads, cdiv(subs, 16) * 16, dtype=torch.float32)[..., :subs].unbind()  # aligned rows
     pinned = k.new_empty(batch, heads, cdiv(length, block), dtype=torch.uint8)
     sparse_attn_pool_keys[(batch * heads * cdiv(length, SPAN.value),)](
         *map(strided, (k, v, order, real)), sample_moments(q)[1],
-        *map(strided, (ordered_k, ordered_v, summary_k, summary_v, means)), spreads, counts, pinned,
+        *map(strided, (ordered_k, ordered_v, summary_k, summary_v, means, *logs)), pinned,
         scale, heads, q.shape[1] // heads, length, dim, v.shape[3], width, padded(v.shape[3]), block,
         num_warps=width // 32,
     )  # fmt: skip
-    return Pooled(ordered_k, ordered_v, (summary_k, summary_v), means, spreads, counts, pinned.view(torch.bool))
+    return Pooled(ordered_k, ordered_v, (summary_k, summary_v), means, logs[0], logs[1], pinned.view(torch.bool))

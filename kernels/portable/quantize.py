@@ -18,6 +18,9 @@ class Int8(NamedTuple):
     summary_steps: Any
 
 
+Prepared = tuple[Tensor, Tensor | None, Int8 | None]  # the keys and summary keys, in INT8 if that is asked for
+
+
 @triton.jit(do_not_specialize=["heads", "length"])
 def sparse_attn_quantize(k, real_keys, centre, rounded, steps, heads, length, DIM: tl.constexpr, WIDTH: tl.constexpr,
                          BLOCK: tl.constexpr):  # fmt: skip
@@ -32,8 +35,7 @@ def sparse_attn_quantize(k, real_keys, centre, rounded, steps, heads, length, DI
     tl.store(steps + tl.program_id(0), step + size * 0)  # a NaN key makes a NaN step
 
 
-def prepare_keys(problem: Problem) -> tuple[Tensor, Tensor | None, Int8 | None]:
-    """The keys and the summary keys, in INT8 if the problem asks for it."""
+def prepare_keys(problem: Problem) -> Prepared:
     summary_k = problem.summaries[0] if problem.summaries else None
     if not problem.int8:
         return problem.k, summary_k, None

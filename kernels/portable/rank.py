@@ -25,76 +25,67 @@ RANKS = tl.constexpr(auto_spec.RANKS)
 RANKS_PER_OCTAVE = tl.constexpr(auto_spec.RANKS_PER_OCTAVE)
 RANK_OF_ONE = tl.constexpr(auto_spec.RANK_OF_ONE)
 ROW_STEP = tl.constexpr(auto_spec.ROW_STEP)
-LARGEST_BOOST = tl.constexpr(auto_spec.LARGEST_BOOST)
-SMALLEST_SPREAD = tl.constexpr(auto_spec.SMALLEST_SPREAD)
-TILE = tl.constexpr(64)  # sub-blocks on each side
+TILE = tl.constexpr(64)
 
 
 @triton.jit
 def _load_states(states, b, h, rows, columns, row_count, column_count):
-    pointers = address(states, b, h, rows)[:, None] + columns[None, :] * states.dim
-    return tl.load(pointers, mask=(rows < row_count)[:, None] & (columns < column_count)[None, :], other=SKIP)
+    """`rows` and `columns` broadcast together."""
+    pointers = address(states, b, h, rows) + columns * states.dim
+    return tl.load(pointers, mask=(rows < row_count) & (columns < column_count), other=SKIP)
 
 
 @triton.jit
-def _logits(queries, means, spreads, counts, states, b, h, key_head, rows, start, q_subs, k_subs, scale,
-            PER_Q: tl.constexpr, PER_K: tl.constexpr, BY_ROW: tl.constexpr):  # fmt: skip
-    """Base-2 logits of sub-blocks `start` onwards, and their spreads."""
-    columns = start + tl.arange(0, TILE)
-    inside = columns < k_subs
-    keys = load_rows(means, b, key_head, columns, inside, tl.arange(0, queries.shape[1]), queries.shape[1])
-    spread = tl.load(spreads + columns, mask=inside, other=0.0)
-    bias = tl.log2(tl.load(counts + columns, mask=inside, other=0.0)) + tl.minimum(spread, LARGEST_BOOST) * LOG2E
-    s = tl.dot(queries, keys.T) * (scale * LOG2E) + bias[None, :]
-    if BY_ROW:
-        state = _load_states(states, b, h, rows // PER_Q, columns // PER_K, tl.cdiv(q_subs, PER_Q),
-                             tl.cdiv(k_subs, PER_K))  # fmt: skip
-        s = tl.where(state != SKIP, s, -float("inf"))
-    return s, spread
+def _load_keys(means, logs, b, h, subs, k_subs, WIDTH: tl.constexpr):
+    keys = load_rows(means, b, h, tl.minimum(subs, k_subs - 1), None, tl.arange(0, WIDTH), WIDTH)
+    return keys, tl.load(address(logs, b, h, subs), mask=subs < k_subs, other=-float("inf"))
 
 
 @triton.jit(do_not_specialize=["heads", "group", "q_subs", "k_subs"])
 def sparse_attn_rank(
-    query_means, means, spreads, counts, states, pinned_keys, pinned_queries, ranks, histogram, scale,
-    heads, group, q_subs, k_subs,
-    WIDTH: tl.constexpr, PER_Q: tl.constexpr, PER_K: tl.constexpr, BY_ROW: tl.constexpr, DIAGONAL: tl.constexpr,
+    query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram, scale,
+    heads, group, q_subs, k_subs, WIDTH: tl.constexpr, PER_Q: tl.constexpr, PER_K: tl.constexpr,
+    BY_ROW: tl.constexpr, DIAGONAL: tl.constexpr,
 ):  # fmt: skip
+    """One pass finds each query sub-block's softmax total, and a second sums the scores into blocks."""
     tile, b, h = place(tl.cdiv(q_subs, TILE), heads)
     key_head, rows = h // group, tile * TILE + tl.arange(0, TILE)
+    row_count, column_count = tl.cdiv(q_subs, PER_Q), tl.cdiv(k_subs, PER_K)
     queries = load_rows(query_means, b, h, rows, rows < q_subs, tl.arange(0, WIDTH), WIDTH)
-    spreads += (b * (heads // group) + key_head) * k_subs
-    counts += (b * (heads // group) + key_head) * k_subs
 
     top, total = tl.full([TILE], NO_MAXIMUM, tl.float32), tl.zeros([TILE], tl.float32)
     for start in range(0, k_subs, TILE):
-        s = _logits(queries, means, spreads, counts, states, b, h, key_head, rows, start, q_subs, k_subs, scale,
-                    PER_Q, PER_K, BY_ROW)[0]  # fmt: skip
+        subs = start + tl.arange(0, TILE)
+        keys, log_mass = _load_keys(means, log_masses, b, key_head, subs, k_subs, WIDTH)
+        s = tl.dot(queries, keys.T) * (scale * LOG2E) + log_mass[None, :]
+        if BY_ROW:
+            seen = _load_states(states, b, h, rows[:, None] // PER_Q, subs[None, :] // PER_K, row_count, column_count)
+            s = tl.where(seen != SKIP, s, -float("inf"))
         p, decay, top, total = softmax_step(s, top, total, tl.full([TILE], 1, tl.float32))
     log_total = tl.where((rows < q_subs) & (total > 0), top + tl.log2(total), float("inf"))
 
-    row_count, column_count = tl.cdiv(q_subs, PER_Q), tl.cdiv(k_subs, PER_K)
-    block_rows = tile * (TILE // PER_Q) + tl.arange(0, TILE // PER_Q)
-    ranks += ((b * heads + h) * row_count + block_rows[:, None]) * column_count
-    for start in range(0, k_subs, TILE):
-        s, spread = _logits(queries, means, spreads, counts, states, b, h, key_head, rows, start, q_subs, k_subs,
-                            scale, PER_Q, PER_K, BY_ROW)  # fmt: skip
-        score = tl.exp2(s - log_total[:, None]) * (spread + SMALLEST_SPREAD)[None, :]
-        score = tl.sum(score.reshape(TILE, TILE // PER_K, PER_K), 2)
-        score = tl.sum(score.reshape(TILE // PER_Q, PER_Q, TILE // PER_K), 1)
+    block_rows = tile * (TILE // PER_Q) + tl.arange(0, TILE // PER_Q)[None, :]
+    for start in range(0, column_count, TILE):
+        blocks = start + tl.arange(0, TILE)
+        scores = tl.zeros([TILE, TILE], tl.float32)
+        for sub in range(PER_K):  # the same sub-block of 64 blocks, so that a block's sum stays in one thread
+            keys, log_stake = _load_keys(means, log_stakes, b, key_head, blocks * PER_K + sub, k_subs, WIDTH)
+            scores += tl.exp2(tl.dot(keys, queries.T) * (scale * LOG2E) + log_stake[:, None] - log_total[None, :])
+        score = tl.sum(scores.reshape(TILE, TILE // PER_Q, PER_Q), 2)
         rank = tl.log2(tl.where(score == score, score, 0)) * RANKS_PER_OCTAVE + RANK_OF_ONE
         rank = tl.minimum(tl.maximum(rank, 1), RANKS - 2).to(tl.int32)
 
-        block_columns = start // PER_K + tl.arange(0, TILE // PER_K)
-        state = _load_states(states, b, h, block_rows, block_columns, row_count, column_count)
-        pin = (state == PARTIAL) | flagged(pinned_keys, b, key_head, block_columns, block_columns < column_count)[None, :]
+        columns = blocks[:, None]
+        state = _load_states(states, b, h, block_rows, columns, row_count, column_count)
+        pin = (state == PARTIAL) | flagged(pinned_keys, b, key_head, columns, columns < column_count)
         if pinned_queries is not None:
-            pin |= flagged(pinned_queries, b, key_head, block_rows, block_rows < row_count)[:, None]
+            pin |= flagged(pinned_queries, b, key_head, block_rows, block_rows < row_count)
         if DIAGONAL:
             COARSE: tl.constexpr = max(PER_Q, PER_K)
-            pin |= (block_rows * PER_Q // COARSE)[:, None] == (block_columns * PER_K // COARSE)[None, :]
+            pin |= block_rows * PER_Q // COARSE == columns * PER_K // COARSE
         rank = tl.where(state == SKIP, 0, tl.where(pin, RANKS - 1, rank))
-        inside = (block_rows < row_count)[:, None] & (block_columns < column_count)[None, :]
-        tl.store(ranks + block_columns[None, :], rank, mask=inside)
+        places = ((b * heads + h) * row_count + block_rows) * column_count + columns
+        tl.store(ranks + places, rank, mask=(block_rows < row_count) & (columns < column_count))
         tl.atomic_add(histogram + (b * heads + h) * RANKS + rank, 1, mask=rank > 0, sem="relaxed")
 
 
@@ -136,9 +127,9 @@ def rank_blocks(
     ranks = states.new_empty(batch, heads, cdiv(q_subs, per_q), cdiv(k_subs, per_k))
     histogram = states.new_zeros(batch, heads, auto_spec.RANKS, dtype=torch.int32)
     sparse_attn_rank[(batch * heads * cdiv(q_subs, TILE.value),)](
-        strided(query_means), strided(keys.means), keys.spreads, keys.counts, strided(states), strided(pins.keys),
-        strided(pins.queries), ranks, histogram, scale, heads, heads // key_heads, q_subs, k_subs,
-        width, per_q, per_k, states.shape[2] > 1, pins.diagonal, num_stages=2,
+        *map(strided, (query_means, keys.means, keys.log_masses, keys.log_stakes, states, pins.keys, pins.queries)),
+        ranks, histogram, scale, heads, heads // key_heads, q_subs, k_subs, width, per_q, per_k,
+        states.shape[2] > 1, pins.diagonal, num_stages=3 if width <= 128 else 1,
     )  # fmt: skip
     return Ranking(ranks, histogram)
 

@@ -27,19 +27,24 @@ def load_samples(x, real_tokens, b, h, first, length, dims, DIM: tl.constexpr, C
     return tl.where(finite(rows), rows, 0), real
 
 
+@triton.jit
+def moments(x, real_tokens, b, h, length, dims, DIM: tl.constexpr, TILE: tl.constexpr):
+    total, squares, count = tl.zeros(dims.shape, tl.float32), tl.zeros(dims.shape, tl.float32), 0
+    for first in range(0, SAMPLES, TILE):
+        rows, real = load_samples(x, real_tokens, b, h, first, length, dims, DIM, TILE)
+        total += tl.sum(rows, 0)
+        squares += tl.sum(rows * rows, 0)
+        count += tl.sum(real.to(tl.int32), 0)
+    return total / tl.maximum(count, 1), squares / tl.maximum(count, 1)
+
+
 @triton.jit(do_not_specialize=["heads", "length"])
 def sparse_attn_moments(x, real_tokens, means, powers, heads, length, DIM: tl.constexpr, WIDTH: tl.constexpr):
     _, b, h = place(1, heads)
     dims = tl.arange(0, WIDTH)
-    total, squares, count = tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32), 0
-    for first in range(0, SAMPLES, 128):
-        rows, real = load_samples(x, real_tokens, b, h, first, length, dims, DIM, 128)
-        total += tl.sum(rows, 0)
-        squares += tl.sum(rows * rows, 0)
-        count += tl.sum(real.to(tl.int32), 0)
-    place_in_output = tl.program_id(0).to(tl.int64) * WIDTH + dims
-    tl.store(means + place_in_output, total / tl.maximum(count, 1))
-    tl.store(powers + place_in_output, squares / tl.maximum(count, 1))
+    mean, power = moments(x, real_tokens, b, h, length, dims, DIM, 128)
+    tl.store(means + (b * heads + h) * WIDTH + dims, mean)
+    tl.store(powers + (b * heads + h) * WIDTH + dims, power)
 
 
 def sample_moments(x: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,42 @@
+"""Small modules and helpers for the tests of the pass and the backend."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sparse_compile as sc
+
+EXACT = {"keep": 1.0, "min_tokens": 0}
+
+
+class Block(nn.Module):
+    def __init__(self, dim=128, heads=2, is_causal=False):
+        super().__init__()
+        self.heads, self.is_causal = heads, is_causal
+        self.qkv, self.out = nn.Linear(dim, 3 * dim), nn.Linear(dim, dim)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=self.is_causal)
+        return x + self.out(attended.transpose(1, 2).view(x.shape))
+
+
+def rewriting_backend(graphs, **options):
+    """The pass without Inductor, which would only make these tests slow. It collects the graphs."""
+
+    def backend(graph, inputs):
+        graphs.append(sc.rewrite(graph, **options))
+        return graph.forward
+
+    return backend
+
+
+def run_rewritten(function, *args, dynamic=False, **options):
+    """The result, the sites and the graphs."""
+    graphs = []
+    out = torch.compile(function, backend=rewriting_backend(graphs, **options), dynamic=dynamic)(*args)
+    return out, [site for graph in graphs for site in graph.meta["sparse_attn"].sites], graphs
+
+
+def sparse(model, **options):
+    return torch.compile(model, backend="sparse_attn", options={"min_tokens": 0, **options}, fullgraph=True)
