@@ -29,7 +29,9 @@ def dinov2(arguments: argparse.Namespace) -> None:
         image = photograph("astronaut", patches).to(arguments.device, dtype)
         calls = {
             "Inductor": torch.compile(model, mode=arguments.mode),
-            "sparse_attn": torch.compile(model, backend="sparse_attn", options={"min_tokens": 0, "mode": arguments.mode}),
+            "sparse_attn": torch.compile(
+                model, backend="sparse_attn", options={"min_tokens": 0, "mode": arguments.mode}
+            ),
         }
         times = milliseconds({name: functools.partial(call, image) for name, call in calls.items()}, turns=3)
         print_ratios(f"DINOv2-small, {patches**2 + 1:,} tokens", times)

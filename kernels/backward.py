@@ -51,6 +51,8 @@ def _rebuild(request: Request, blocks: Tensor, orders: Tensor | None) -> tuple[P
     if orders is None or settings.preset != "auto" or auto.is_exact(request):
         return request.problem(blocks), None
     k_order = orders[..., n_q:] if auto.is_ordered(request) else None
-    problem = request.problem(blocks) if k_order is None else request.reordered(blocks, orders[..., :n_q], k_order, False)
+    problem = (
+        request.problem(blocks) if k_order is None else request.reordered(blocks, orders[..., :n_q], k_order, False)
+    )
     problem.summaries = summarise(problem.k, problem.v)
     return problem, k_order

@@ -32,7 +32,9 @@ def _key_heads_at_once(request: Request) -> int:
 
     workspace = 4 * blocks + (keys // 2 if settings.precision else 0)  # the lists and the selection's flags
     if settings.preset == "auto":
-        losses = 0 if settings.keep else group * PROBES * columns * (5 * max(32, 1 << (value_dim - 1).bit_length()) // 2)
+        losses = (
+            0 if settings.keep else group * PROBES * columns * (5 * max(32, 1 << (value_dim - 1).bit_length()) // 2)
+        )
         workspace += (keys if request.mask.allows_reordering(k.shape[1]) else 0) + losses + (queries + keys) // 8
     elif settings.spans:
         workspace += 2 * keys + 6 * queries + 16 * blocks  # tiled copies, their fp32 squares, and the scores

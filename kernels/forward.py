@@ -68,7 +68,9 @@ def plan(request: Request) -> Plan:
     return tiled.plan(request) if request.settings.spans else top_k.plan(request)
 
 
-def forward(request: Request, out: Tensor, lse: Tensor, module: str, memories: Memories | None) -> tuple[Tensor, Tensor]:
+def forward(
+    request: Request, out: Tensor, lse: Tensor, module: str, memories: Memories | None
+) -> tuple[Tensor, Tensor]:
     """Fills `out` and `lse`, and returns the pattern and the orders."""
     q, k, v, settings = request.q, request.k, request.v, request.settings
     if is_short(request):

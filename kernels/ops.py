@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_compile.kernels import backward, forward, steps
+from sparse_compile.kernels import backward, forward, paths, steps
 from sparse_compile.kernels.limits import check_grid, check_mask, check_tensors
 from sparse_compile.kernels.masks import Mask
 from sparse_compile.kernels.methods.request import Request
@@ -36,8 +36,8 @@ def attention(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Select blocks and attend to them. Returns the output, then what the backward pass needs.
 
-    `mask`, `labels` and `bounds` are the parts of a `Mask`, `grid` is one read from the graph, `module` names the call in
-    records, and `layer` is a CPU number that tells apart the layers which share this graph.
+    `mask`, `labels` and `bounds` are the parts of a `Mask`, `grid` is one read from the graph, `module` names the
+    call in records, and `layer` is a CPU number that tells apart the layers which share this graph.
     """
     with _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid) as request:
         out, lse = forward.empty_output(query, value)
@@ -114,6 +114,27 @@ def _(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tuple[Tenso
     return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)
 
 
+@torch.library.custom_op("sparse_attn::token_scores", mutates_args=())
+def token_scores(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Tensor:
+    if not (visual.numel() and text.numel() and kept.numel()):
+        return text.new_zeros(*text.shape[:2], kept.shape[2], text.shape[2])
+    with _on_device(text):
+        return paths.token_scores(visual, text, kept, scale)
+
+
+@token_scores.register_fake
+def _(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Tensor:
+    return text.new_empty(*text.shape[:2], kept.shape[2], text.shape[2])
+
+
+@torch.library.custom_op("sparse_attn::mark_layer", mutates_args=())
+def mark_layer(layer: Tensor) -> None:
+    """Does nothing. It puts a layer's number into the graph, where the pass hands it to the attention that follows."""
+
+
+mark_layer.register_fake(lambda layer: None)
+
+
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:6], *output)
     ctx.constants = inputs[6:10]
@@ -147,7 +168,7 @@ def _request(
     text: str,
     grid: Sequence[int] | None,
 ) -> Iterator[Request]:
-    """The call in the form that the kernels take, on its device and outside autocast."""
+    """The call in the form that the kernels take."""
     settings = decode(text)
     if tiles := tiled_spans(settings, grid or ()):
         settings = dataclasses.replace(settings, spans=tiles)
@@ -158,12 +179,18 @@ def _request(
         scale = q.shape[3] ** -0.5
     elif scale <= 0:  # the kernels find a row's maximum before they scale
         q, scale = q * _sign(scale), -scale or 1
-    with contextlib.ExitStack() as stack:
-        if q.is_cuda:
-            stack.enter_context(torch.cuda.device(q.device))
-        if torch.is_autocast_enabled(q.device.type):
-            stack.enter_context(torch.autocast(q.device.type, enabled=False))
+    with _on_device(q):
         yield Request(q, k, v, float(scale), Mask.of(mask, labels, bounds, causal, k.shape[2]), settings)
+
+
+def _on_device(x: Tensor) -> contextlib.ExitStack:
+    """Triton launches on the current device, and autocast would round the scores."""
+    stack = contextlib.ExitStack()
+    if x.is_cuda:
+        stack.enter_context(torch.cuda.device(x.device))
+    if torch.is_autocast_enabled(x.device.type):
+        stack.enter_context(torch.autocast(x.device.type, enabled=False))
+    return stack
 
 
 def _sign(x: float) -> int:

@@ -84,6 +84,16 @@ def mark_index(q: Tensor, index: Tensor, counts: Tensor | None, states: Tensor) 
     )[1]
 
 
+def token_scores(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Tensor:
+    return _first_that_works(
+        text,
+        ("token_scores", text.dtype),
+        suits=lambda path: path != "hopper",
+        test=lambda path: self_test.check_token_scores(module(path, "token_scores").token_scores, text),
+        run=lambda path: module(path, "token_scores").token_scores(visual, text, kept, scale),
+    )[1]
+
+
 def _attend(job: str, problem: Problem, *tensors: Tensor) -> tuple[str, Any]:
     variant = (job, problem.q.dtype, problem.q.shape[3], problem.v.shape[3], problem.block_size, problem.int8)
     return _first_that_works(

@@ -73,7 +73,9 @@ class Recorder:
         self.parts.append((*measure.count_pairs(plan.problem), error))
 
     def finish(self, path: str, blocks: Tensor, dense: Callable[[], Tensor], out: Tensor) -> None:
-        exact, visible, error = (torch.cat([x.flatten() for x in xs]).view(out.shape[:2]).cpu() for xs in zip(*self.parts))
+        exact, visible, error = (
+            torch.cat([x.flatten() for x in xs]).view(out.shape[:2]).cpu() for xs in zip(*self.parts)
+        )
         density, head_density = (exact.sum() / visible.sum()).nan_to_num(1), (exact / visible).nan_to_num(1).float()
         call = Call(self.module, True, float(density), float(error.mean()), None, path, head_density, error)
         if any(log.verify for log in _logs):

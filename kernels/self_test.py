@@ -76,6 +76,14 @@ def check_marking(mark_index: Callable[..., Tensor], device: torch.device) -> No
         _compare([mark_index(index.to(device), None, states.to(device))], [plain.mark_index(index, None, states)])
 
 
+def check_token_scores(token_scores: Callable[..., Tensor], like: Tensor) -> None:
+    with torch.device("cpu"):
+        visual, text = torch.randn(2, 1, 1, 80, 96, generator=torch.Generator().manual_seed(0)).to(like.dtype)
+        kept = torch.arange(79, 0, -2)[None, None]
+        got = token_scores(*(x.to(like.device) for x in (visual, text, kept)), 1.0)
+        _compare([got], [visual[:, :, kept[0, 0]].float() @ text.float().mT])
+
+
 def _solve(forward: Callable[..., Any], problem: Problem) -> tuple[Tensor, Tensor]:
     out = problem.q.new_full((*problem.q.shape[:3], problem.v.shape[3]), torch.nan)
     lse = problem.q.new_full(problem.q.shape[:3], torch.nan, dtype=torch.float32)

@@ -77,7 +77,9 @@ def _native_attention(
     mask_type: int | None = None,
 ) -> Tensor:
     projections = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3))
-    q, k, v = (F.linear(x, weight, bias).unflatten(2, (num_head, -1)).transpose(1, 2) for x, weight, bias in projections)
+    q, k, v = (
+        F.linear(x, weight, bias).unflatten(2, (num_head, -1)).transpose(1, 2) for x, weight, bias in projections
+    )
     if mask is not None:  # the fused op hides whatever is not zero; type 1 is key padding
         mask = (mask[:, None, None] if mask_type == 1 else mask) == 0
     return F.linear(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2), proj_weight, proj_bias)

@@ -93,7 +93,7 @@ def _operands(node: Any) -> tuple[Node, Node, bool, float] | None:
     if operation == "baddbmm" and constant(node.kwargs.get("beta", 1)) != 0:
         return None
     transposed = _einsum_is_transposed(node) if operation == "einsum" else True
-    return None if transposed is None else (*sides, transposed, constant(node.kwargs.get("alpha", 1)))
+    return None if transposed is None else (sides[0], sides[1], transposed, constant(node.kwargs.get("alpha", 1)))
 
 
 def _number(x: Any) -> float | None:

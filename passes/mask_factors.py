@@ -90,7 +90,9 @@ def _collect(node: Any, negated: bool, factors: Factors) -> bool:
     if operation in ("tril", "triu") and name(node.args[0]) in ("ones", "new_ones"):
         factors.visited.append(node.args[0])  # type: ignore[arg-type]
         relation = "le" if operation == "tril" else "ge"
-        factors.rules.append((None, _NEGATED[relation] if negated else relation, None, argument(node, 1, "diagonal", 0)))
+        factors.rules.append(
+            (None, _NEGATED[relation] if negated else relation, None, argument(node, 1, "diagonal", 0))
+        )
         return True
     if operation in _SWAPPED and len(node.args) == 2:
         return _compare(node.args[0], _NEGATED[operation] if negated else operation, node.args[1], factors)

@@ -60,7 +60,9 @@ def _insert_op(
         rows = rules = None
         if parts:
             mask, rows, rules = mask_factors.assemble(*parts, q, k)  # type: ignore[call-arg]
-        out = sparse_attention(q, k, v, mask, rules, *constants, grid and grids.read_grid(*grid), module, layer)
+        scale, is_causal, dtype, text = constants
+        grid = grid and grids.read_grid(*grid)
+        out = sparse_attention(q, k, v, mask, rules, scale, is_causal, dtype, text, grid, module, layer)
         return laid_out_like(out if rows is None else torch.where(rows, out, torch.zeros_like(out)), result)
 
     mask, parts = (None, (factors.keys, factors.rows, factors.rules)) if factors else (call.attn_mask, None)

@@ -82,7 +82,8 @@ class Rewriter:
         return site
 
     def _handwritten(self, found: handwritten.Match, inputs: Mapping[Node, Any]) -> Site:
-        call, added = found.call, []
+        call = found.call
+        added: list[Node] = []
         if found.key_is_transposed:
             call.key, added = graph.inline(lambda key: key.transpose(-1, -2), [call.key], found.result)
         if isinstance(call.attn_mask, handwritten.Fill):

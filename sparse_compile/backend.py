@@ -31,7 +31,8 @@ def sparse_attn(
     rewriter, inductor = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
     state = _state_of_compile(sys._getframe(1).f_locals.get("self"))
     sites = rewriter.run(graph, example_inputs)
-    with torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + _code_version()):
+    config: Any = torch.compiler.config
+    with config.patch(cache_key_tag=config.cache_key_tag + _code_version()):
         compiled = compile_fx(graph, example_inputs, config_patches=inductor)
     _warn_if_idle(graph, sites, state)  # only now: Inductor may send a graph back to be traced again
     return compiled  # type: ignore[return-value]

@@ -102,7 +102,7 @@ def to_pattern(blocks: BlockMask | Tensor, block_size: tuple[int, int] = (128, 1
     brings its own block size, and its partial blocks are taken whole: its `mask_mod` is not applied inside them.
     """
     if isinstance(blocks, BlockMask):
-        blocks, block_size = blocks.to_dense().bool(), blocks.BLOCK_SIZE
+        return to_pattern(blocks.to_dense().bool(), blocks.BLOCK_SIZE)
     if not isinstance(blocks, Tensor) or blocks.dtype != torch.bool or not 2 <= blocks.dim() <= 4:
         raise ValueError("to_pattern takes a BlockMask, or a boolean map (batch, heads, query blocks, key blocks)")
     blocks = with_rank(blocks, 4)

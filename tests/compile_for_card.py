@@ -1,6 +1,6 @@
 """Compiles every kernel for a card that is not here, and prints each one's shared memory.
 
-    python tests/compile_for_card.py 86
+python tests/compile_for_card.py 86
 """
 
 import contextlib
@@ -53,7 +53,9 @@ def launch(dim, backward=False, **options):
 
 def launch_portable():
     for dim in (128, 256):
-        launch(dim, backward=True, is_causal=True, keep=0.5)  # causal: the backward pass must not gather through unset orders
+        launch(
+            dim, backward=True, is_causal=True, keep=0.5
+        )  # causal: the backward pass must not gather through unset orders
     launch(128, precision="int8", is_causal=True, keep=0.5)
     launch(128)
     launch(256)

@@ -54,9 +54,12 @@ def check_dense(function, args, reason, **options):
 
 def test_snapshot_of_plain_attention():
     graph = check_rewritten(lambda q, k, v: sdpa(query=q, key=k, value=v, is_causal=True, scale=0.5), *qkv())
-    assert_expected_inline(listing(graph), """\
+    assert_expected_inline(
+        listing(graph),
+        """\
 %3 = attention(%0, %1, %2, None, None, None, 0.5, True, {"format":1,"preset":"auto","keep":1.0,"min_tokens":0,"block_size":[128,128]})
-%4 = getitem(%3, 0)""")
+%4 = getitem(%3, 0)""",
+    )
 
 
 def test_snapshot_of_repeated_heads():
@@ -64,22 +67,28 @@ def test_snapshot_of_repeated_heads():
         k, v = (x[:, :, None].expand(2, 2, 2, N, 32).reshape(2, 4, N, 32) for x in (k, v))
         return sdpa(q, k, v)
 
-    assert_expected_inline(listing(check_rewritten(attend, *qkv(heads=4))), """\
+    assert_expected_inline(
+        listing(check_rewritten(attend, *qkv(heads=4))),
+        """\
 %3 = getitem(%0, (slice(None, None, None), slice(None, None, None), None))
 %4 = getitem(%1, (slice(None, None, None), slice(None, None, None), None))
 %5 = squeeze(%3, 2)
 %6 = squeeze(%4, 2)
 %7 = attention(%2, %5, %6, None, None, None, None, False, {"format":1,"preset":"auto","keep":1.0,"min_tokens":0,"block_size":[128,128]})
-%8 = getitem(%7, 0)""")
+%8 = getitem(%7, 0)""",
+    )
 
 
 def test_snapshot_of_handwritten_attention():
     graph = check_rewritten(lambda q, k, v: (q @ k.transpose(2, 3) / 4).softmax(-1) @ v, *qkv())
-    assert_expected_inline(listing(graph), """\
+    assert_expected_inline(
+        listing(graph),
+        """\
 %3 = transpose(%0, 2, 3)
 %4 = transpose(%3, -1, -2)
 %5 = attention(%1, %4, %2, None, None, None, 0.25, False, {"format":1,"preset":"auto","keep":1.0,"min_tokens":0,"block_size":[128,128]})
-%6 = getitem(%5, 0)""")
+%6 = getitem(%5, 0)""",
+    )
 
 
 def test_snapshot_of_attention_that_must_not_match():
@@ -154,10 +163,12 @@ HANDWRITTEN = {
     "filled_then_scaled": lambda q, k, v, m: ((q @ k.mT).masked_fill(~m, -math.inf) / 5).softmax(3) @ v,
     "finite_fill": lambda q, k, v, m: (q @ k.mT / 5).masked_fill(m.tril(-1) == 0, -1e9).softmax(3) @ v,
     "where": lambda q, k, v, m: torch.where(m, q @ k.mT / 5, -math.inf).softmax(-1) @ v,
-    "added": lambda q, k, v, m: F.dropout(
-        F.softmax(q @ k.mT * 0.2 + torch.where(m, 0, -math.inf), -1, dtype=torch.float32).to(q.dtype), 0.5, False
-    )
-    @ v,
+    "added": lambda q, k, v, m: (
+        F.dropout(
+            F.softmax(q @ k.mT * 0.2 + torch.where(m, 0, -math.inf), -1, dtype=torch.float32).to(q.dtype), 0.5, False
+        )
+        @ v
+    ),
     "einsum": lambda q, k, v, m: torch.einsum(
         "b h i j, b h j d -> b h i d", (torch.einsum("b h i d, b h j d -> b h i j", q, k) / 5).softmax(-1), v
     ),
@@ -292,7 +303,10 @@ def test_the_report_is_a_table_with_symbolic_lengths():
     x = torch.randn(1, N, 128)
     torch._dynamo.mark_dynamic(x, 1)
     report = sc.explain(nn.Sequential(Block(), Block()), min_tokens=1000, exclude="1")(x)
-    assert_expected_inline(re.sub(r"s\d+", "s", " ".join(str(report).replace("-", "").split())), """module batch x heads x queries x keys x dim outcome 0 1 x 2 x s x s x 64 sparse when s >= 1000 1 dense: the option 'exclude' names its module 1 of 2 rewritten""")
+    _, _, first, second, total = str(report).splitlines()
+    assert re.fullmatch(r"0 +1 x 2 x (s\d+) x \1 x 64 +sparse when \1 >= 1000", first)
+    assert re.fullmatch(r"1 +dense: the option 'exclude' names its module", second)
+    assert total == "1 of 2 rewritten"
 
 
 def test_dynamos_own_explain_shows_the_op():

@@ -32,7 +32,9 @@ def test_compiled_whole(name):
     for site in (site for graph in graphs for site in graph.meta["sparse_attn"].sites if not site.rewritten):
         assert site.reason.startswith(("short", "decoding", "its weights are returned")), site
     if name.startswith(("llama", "bert")) and LONG[name]:
-        shapes = [getattr(node.meta.get("example_value"), "shape", ()) for graph in graphs for node in graph.graph.nodes]
+        shapes = [
+            getattr(node.meta.get("example_value"), "shape", ()) for graph in graphs for node in graph.graph.nodes
+        ]
         assert not any(len(shape) > 1 and min(shape[-2:]) >= zoo.SEQ for shape in shapes), "a square mask is stored"
 
 

@@ -69,7 +69,9 @@ def _query_gradient(site, mask, route, keys, values, q, d_out, stats, dq, first_
             columns = tile_start(route.walk, i, kind, C.block, C.tile) + gl.arange(0, C.tile, gl.SliceLayout(0, SCORES))
             k = acquire(keys, i, C)
             product = warpgroup_mma(queries, k.permute((1, 0)), unused, use_acc=False, is_async=True)
-            d_product = warpgroup_mma(d_rows, acquire(values, i, C).permute((1, 0)), unused, use_acc=False, is_async=True)
+            d_product = warpgroup_mma(
+                d_rows, acquire(values, i, C).permute((1, 0)), unused, use_acc=False, is_async=True
+            )
             s = warpgroup_mma_wait(1, deps=[product])
             if kind == PARTIAL:
                 s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], site.n_q, site.n_k, scale)
@@ -180,8 +182,8 @@ def sparse_attn_hopper_backward_dkv(
     fill(queries, d_outs, route, C)
     held = allocate_rows(2 * C.groups, C.width, q.dtype)
     if C.groups == 1:
-        _key_gradients(site, mask, route, queries, d_outs, k, v, stats, dk, dv, first_column, held.index(0), held.index(1),
-                       C)  # fmt: skip
+        _key_gradients(site, mask, route, queries, d_outs, k, v, stats, dk, dv, first_column,
+                       held.index(0), held.index(1), C)  # fmt: skip
     else:
         gl.warp_specialize(
             [

@@ -224,10 +224,10 @@ def sparse_attn_hopper_forward(
     else:
         gl.warp_specialize(
             [
-                (_attend, (site, mask, route, keys, values, q, q_order, int8, out, lse, first_row, buffers.index(0),
-                           int8_buffers.index(0), C)),
-                (_attend, (site, mask, route, keys, values, q, q_order, int8, out, lse, first_row + ROWS, buffers.index(1),
-                           int8_buffers.index(1), C)),
+                (_attend, (site, mask, route, keys, values, q, q_order, int8, out, lse, first_row,
+                           buffers.index(0), int8_buffers.index(0), C)),
+                (_attend, (site, mask, route, keys, values, q, q_order, int8, out, lse, first_row + ROWS,
+                           buffers.index(1), int8_buffers.index(1), C)),
                 (produce, (keys, values, route, C)),
             ],
             [4, 1],

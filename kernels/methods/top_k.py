@@ -81,7 +81,9 @@ def _reference_quotas(request: Request, scores: Tensor, visible: Tensor) -> Tens
     for start, end in settings.references:
         span = slice(start // size, cdiv(end, size))
         budget = share_of(free[..., span].sum(3, keepdim=True), share, round_up=True)
-        kept[..., span] |= best(scores[..., span], free[..., span], budget, share_of(span.stop - span.start, share, True))
+        kept[..., span] |= best(
+            scores[..., span], free[..., span], budget, share_of(span.stop - span.start, share, True)
+        )
     return kept
 
 

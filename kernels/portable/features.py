@@ -110,7 +110,8 @@ def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str) -> tu
     offsets = k.new_empty(batch, heads, FEATURES.value, dtype=torch.float32)
     sparse_attn_directions[(batch * heads * 2,)](
         strided(q), strided(k), strided(real) if roles == "qk" else None, strided(real), bases, offsets,
-        heads, group, n_q, n_k, dim, width, TILE=min(128, 8192 // width), num_warps=8, num_stages=2 if width <= 128 else 1,
+        heads, group, n_q, n_k, dim, width, TILE=min(128, 8192 // width),
+        num_warps=8, num_stages=2 if width <= 128 else 1,
     )  # fmt: skip
     length = n_k if "k" in roles else n_q
     features = k.new_empty(batch, heads, length, FEATURES.value, dtype=scratch_dtype(k))

@@ -137,7 +137,11 @@ def content_order(q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | N
     features, order = describe_tokens(q, k, real, roles)
     batch, heads, length = order.shape
     windows = cdiv(length, auto_spec.WINDOW)
-    spare, bins, classes_argument = torch.empty_like(order), torch.empty_like(order, dtype=torch.uint8), strided(classes)
+    spare, bins, classes_argument = (
+        torch.empty_like(order),
+        torch.empty_like(order, dtype=torch.uint8),
+        strided(classes),
+    )
     for level in range((windows - 1).bit_length()):
         tile, move, stages, warps = (1024, 4096, 3, 8) if length >> level > 4096 else (512, 512, 2, 4)
         sparse_attn_split_runs[((batch * heads) << level,)](

@@ -61,7 +61,7 @@ def sparse_attn_rank(
         if BY_ROW:
             seen = _load_states(states, b, h, rows[:, None] // PER_Q, subs[None, :] // PER_K, row_count, column_count)
             s = tl.where(seen != SKIP, s, -float("inf"))
-        p, decay, top, total = softmax_step(s, top, total, tl.full([TILE], 1, tl.float32))
+        _p, _decay, top, total = softmax_step(s, top, total, tl.full([TILE], 1, tl.float32))
     log_total = tl.where((rows < q_subs) & (total > 0), top + tl.log2(total), float("inf"))
 
     block_rows = tile * (TILE // PER_Q) + tl.arange(0, TILE // PER_Q)[None, :]

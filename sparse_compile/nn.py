@@ -1,0 +1,87 @@
+"""Trainable attention layers, for models that were fine-tuned with SLA or VSA. Their parameter names are theirs."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sparse_compile.functional import attention
+from sparse_compile.kernels.methods.tiling import VSA_CUBE, tile_order
+from sparse_compile.kernels.pattern import block_means, to_slots, to_tokens
+from sparse_compile.kernels.settings import parse
+
+__all__ = ["SparseLinearAttention", "VideoSparseAttention"]
+
+
+def _elu(x: Tensor) -> Tensor:
+    return F.elu(x) + 1
+
+
+_FEATURE_MAPS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": functools.partial(torch.softmax, dim=-1),
+    "elu": _elu,
+    "relu": torch.relu,
+}
+
+
+class SparseLinearAttention(nn.Module):
+    """SLA: pooled top-k attention, plus `proj_l` of linear attention over all keys. `proj_l` starts at zero."""
+
+    def __init__(self, head_dim: int, feature_map: str = "softmax", **options: Any) -> None:
+        super().__init__()
+        if feature_map not in _FEATURE_MAPS:
+            raise ValueError(f"feature_map must be one of {', '.join(map(repr, _FEATURE_MAPS))}, not {feature_map!r}")
+        self.feature_map, self.options = feature_map, _checked("sla", options)
+        self.proj_l = nn.Linear(head_dim, head_dim, dtype=torch.float32)
+        for parameter in self.proj_l.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """All three are (batch, heads, tokens, head_dim)."""
+        sparse = attention(query, key, value, **self.options)
+        wide = torch.promote_types(sparse.dtype, torch.float32)  # the sums over all keys would overflow fp16
+        with torch.autocast(query.device.type, enabled=False):
+            q, k = (_FEATURE_MAPS[self.feature_map](x.to(wide)) for x in (query, key))
+            linear = q @ (k.mT @ value.to(wide)) / (1e-5 + q @ k.sum(-2)[..., None])
+            return sparse + self.proj_l(linear.to(self.proj_l.weight.dtype)).to(sparse.dtype)
+
+
+class VideoSparseAttention(nn.Module):
+    """VSA: top-k attention between 4x4x4 cubes, plus attention between the cubes' means through a learned gate."""
+
+    def __init__(self, dim: int, heads: int, head_dim: int | None = None, **options: Any) -> None:
+        super().__init__()
+        self.heads, self.options = heads, _checked("vsa", options)
+        self.to_gate_compress = nn.Linear(dim, heads * (head_dim or dim // heads))
+        for parameter in self.to_gate_compress.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, hidden_states: Tensor | None, grid: tuple[int, int, int]
+    ) -> Tensor:
+        """`hidden_states` (batch, tokens, dim) feeds the gate; None leaves the coarse branch out.
+
+        The others are (batch, heads, tokens, head_dim), with the tokens of `grid` in row-major order.
+        """
+        tokens = query.shape[2]
+        if math.prod(grid) != tokens:
+            raise ValueError(f"grid {tuple(grid)} has {math.prod(grid)} tokens, and the query has {tokens}")
+        sparse = attention(query, key, value, grid=grid, **self.options)
+        if hidden_states is None:
+            return sparse
+        order, size = tile_order([(0, grid, VSA_CUBE)], tokens, query.device), math.prod(VSA_CUBE)
+        means = [block_means(to_slots(x, order), size, order >= 0) for x in (query, key, value)]
+        coarse = F.scaled_dot_product_attention(*means).to(sparse.dtype).repeat_interleave(size, 2)  # type: ignore
+        gate = self.to_gate_compress(hidden_states).unflatten(2, (self.heads, -1)).transpose(1, 2)
+        return sparse + gate * to_tokens(coarse, order, tokens)
+
+
+def _checked(preset: str, options: dict[str, Any]) -> dict[str, Any]:
+    """A trained model needs its own selection at every length."""
+    options = {"min_tokens": 0, **options, "preset": preset}
+    parse(options)
+    return options

@@ -1,0 +1,89 @@
+"""What only a card can show: no host sync, CUDA graphs, workspace, and no compile for each length."""
+
+import pytest
+import torch
+from reference import clustered
+
+import sparse_compile as sc
+from sparse_compile.kernels import paths
+
+pytestmark = pytest.mark.gpu
+CALLS = {
+    "auto": {},
+    "keep_int8": {"keep": 0.3, "precision": "int8"},
+    "causal": {"is_causal": True},
+    "padded_protected": {"protect": [(5, 90)], "attn_mask": True},
+    "h3": {"preset": "h3", "protect": [(0, 70)], "references": [(200, 900)]},
+    "vsa": {"preset": "vsa", "grid": (5, 20, 30)},
+    "veda": {"preset": "veda", "grid": (5, 20, 30), "protect": [(0, 9)]},
+}
+
+
+def on_card(tensors):
+    return [x.to("cuda", torch.bfloat16) for x in tensors]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_cuda_graph_on_a_side_stream_redoes_the_selection(name):
+    arguments = dict(CALLS[name], min_tokens=0)
+    if "attn_mask" in arguments:
+        arguments["attn_mask"] = torch.rand(1, 3100, device="cuda") < 0.9
+    static, graph = on_card(clustered(1, 2, 3100, 64)), torch.cuda.CUDAGraph()
+    sc.attention(*static, **arguments)
+    with torch.cuda.graph(graph):  # capture fails on any host sync
+        out = sc.attention(*static, **arguments)
+    for _ in range(5):
+        for old, new in zip(static, on_card(clustered(1, 2, 3100, 64))):
+            old.copy_(new)
+        graph.replay()
+        assert torch.equal(out, sc.attention(*static, **arguments))
+    assert not any(paths.failures.values())
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens", "dim", "calls", "options"),
+    [
+        (4, 131072, 128, 50, {"target_error": 1.0}),
+        (4, 131072, 128, 2, {"preset": "sla"}),
+        (2, 2**20, 128, 1, {"keep": 0.02, "is_causal": True}),
+        (1, 2**20, 64, 1, {"target_error": 1.0}),
+    ],
+)
+def test_the_workspace_is_bounded_and_flat(heads, tokens, dim, calls, options):
+    qkv = torch.randn(3, 1, heads, tokens, dim, dtype=torch.bfloat16, device="cuda")
+    sc.attention(*qkv[:, :, :, :16384], **options)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(calls):
+        assert sc.attention(*qkv, **options)[0, :, -1].isfinite().all()
+    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.max_memory_allocated() - before - qkv[0].nbytes <= 1.5 * qkv.nbytes
+
+
+def test_new_lengths_compile_nothing(monkeypatch):
+    import triton
+
+    def run(lengths):
+        for tokens in lengths:
+            x = torch.randn(1, 2, tokens, 64, dtype=torch.bfloat16, device="cuda")
+            sc.attention(x, x, x, min_tokens=0)
+
+    run([4096, 4101, 4400, 4500])  # Triton tells strides that 16 divides from those that it does not
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **found: compiled.append(found["repr"]))
+    run(range(4200, 4940, 37))
+    assert not compiled
+
+
+def test_fp32_stays_dense_with_the_reason():
+    x = torch.randn(1, 1, 256, 64, device="cuda")
+    with sc.record() as log:
+        sc.attention(x, x, x, min_tokens=0)
+    assert "bfloat16" in log.calls[0].reason
+
+
+def test_kernels_have_readable_names_in_the_profiler():
+    tensors = on_card(clustered(1, 1, 2048, 64))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        sc.attention(*tensors, min_tokens=0).cpu()
+    assert {"sparse_attn_rank", "sparse_attn_pool_keys"} <= {event.name for event in profile.events()}

@@ -1,0 +1,132 @@
+"""The ops' registrations, their stored form, and the choice of path."""
+
+import warnings
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from reference import assert_close, attention, random_index
+
+import sparse_compile as sc
+from sparse_compile.kernels import ops, paths, settings
+
+
+def tensors(device, requires_grad=True):
+    q = device.randn(2, 300, 4, 64).transpose(1, 2)
+    return [x.requires_grad_(requires_grad) for x in (q, device.randn(2, 2, 300, 64), device.randn(2, 2, 300, 64))]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"keep": 0.8}, {"preset": "sla"}, {"preset": "vsa", "grid": (3, 9, 10), "keep": 0.5}],
+    ids=["auto", "sla", "vsa"],
+)
+def test_opcheck_attention(device, options):
+    text, mask = settings.parse({"min_tokens": 0, **options}).encode(), device.put(torch.rand(2, 1, 1, 300) < 0.9)
+    torch.library.opcheck(ops.attention, (*tensors(device), mask, None, None, None, False, text))
+
+
+def test_opcheck_block_sparse_attention_and_backward(device):
+    text = settings.parse({"preset": "sla", "min_tokens": 0}).encode()
+    index = device.put(random_index(2, 4, 3, 5, 2))
+    torch.library.opcheck(ops.block_sparse_attention, (*tensors(device), None, index, None, 0.1, False, text))
+    inputs = tensors(device, requires_grad=False)
+    out, lse, blocks = ops.block_sparse_attention(*inputs, None, index, None, 0.1, False, text)
+    torch.library.opcheck(
+        ops.attention_backward, (*inputs, None, None, None, 0.1, False, text, None, blocks, None, out, out, lse, lse)
+    )
+
+
+def test_schemas_only_grow():
+    """Exported graphs hold these. A change may add arguments with defaults at the end, and nothing else."""
+    names = ("attention", "block_sparse_attention", "attention_backward")
+    assert_expected_inline(
+        "\n".join(str(getattr(torch.ops.sparse_attn, name).default._schema) for name in names),
+        """\
+sparse_attn::attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid=None, str module="", Tensor? layer=None) -> (Tensor, Tensor, Tensor, Tensor)
+sparse_attn::block_sparse_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor index, Tensor? counts, float? scale, bool is_causal, str settings) -> (Tensor, Tensor, Tensor)
+sparse_attn::attention_backward(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid, Tensor blocks, Tensor? orders, Tensor out, Tensor d_out, Tensor lse, Tensor d_lse) -> (Tensor, Tensor, Tensor)""",
+    )
+
+
+def test_stored_settings_of_format_1_load():
+    stored = '{"format":1,"preset":"h3","keep":0.2,"min_tokens":0,"block_size":[64,128],"protect":[[0,9]]}'
+    assert settings.decode(stored).encode() == stored
+    with pytest.raises(ValueError, match="format 2"):
+        settings.decode('{"format":2}')
+
+
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [
+        ("kep", {"kep": 0.1}),
+        *(("keep", {"keep": bad}) for bad in (85, 0, -1, "0.1", True, float("nan"))),
+        ("target_error", {"target_error": 5}),
+        ("target_error", {"target_error": 0.1, "keep": 0.1}),
+        ("target_error", {"target_error": 0.1, "preset": "sla"}),
+        ("preset", {"preset": ["sla"]}),
+        ("min_tokens", {"min_tokens": -1}),
+        ("block_size", {"block_size": 64}),
+        ("block_size", {"preset": "vsa", "block_size": (128, 128)}),
+        ("precision", {"precision": "int4"}),
+        ("protect", {"protect": (0, 10)}),
+        ("protect", {"protect": [(10, 0)]}),
+        ("grid", {"preset": "vsa", "grid": (4, 4)}),
+        ("grid", {"grid": (4, 4, 4)}),
+        ("spans", {"preset": "veda", "spans": [(0, (4, 4, 4), (4, 4, 4))]}),
+        ("include", {"include": 3}),
+        ("mode", {"mode": "fast"}),
+        ("inductor", {"inductor": {"no_such_option": 1}}),
+    ],
+)
+def test_a_bad_option_is_a_value_error_that_names_it(key, options):
+    x = torch.zeros(1, 1, 8, 8)
+    with pytest.raises(ValueError, match=repr(key)):
+        sc.explain(lambda x: x, **options)
+    with pytest.raises(ValueError, match=repr(key)):
+        sc.attention(x, x, x, **options)
+
+
+def test_shares_are_counted_in_integers():
+    assert settings.share_of(100, 0.29) == 29
+    assert settings.share_of(100, 0.07, round_up=True) == 7
+
+
+@pytest.mark.parametrize("fault", ["crashes", "ignores_the_pattern", "fails_later"])
+def test_a_failing_kernel_is_replaced_with_one_warning(monkeypatch, fault):
+    plain, real_module = paths.module("plain", "forward"), paths.module
+
+    class Broken:
+        supports = staticmethod(lambda problem: True)
+
+        def forward(problem, out, lse):
+            if fault == "crashes" or (fault == "fails_later" and problem.q.shape[2] == 256):
+                raise RuntimeError("out of registers")
+            if fault == "ignores_the_pattern":
+                problem.blocks = torch.ones_like(problem.blocks)
+            plain.forward(problem, out, lse)
+
+    monkeypatch.setattr(paths, "failures", {})
+    monkeypatch.setattr(paths, "available", lambda *_: ("hopper", "plain"))
+    monkeypatch.setattr(paths, "module", lambda path, job: Broken if path == "hopper" else real_module(path, job))
+    with warnings.catch_warnings(record=True) as caught, sc.record() as log:
+        warnings.simplefilter("always")
+        for dim in (32, 32, 64):
+            q, k, v = torch.randn(3, 1, 1, 256, dim)
+            out = sc.block_sparse_attention(q, k, v, torch.zeros(1, 1, 2, 1, dtype=torch.int32))
+            assert_close(out, attention(q, k[:, :, :128], v[:, :, :128]))
+    (warning,) = caught
+    assert ("relative error" if fault == "ignores_the_pattern" else "out of registers") in str(warning.message)
+    assert {call.path for call in log.calls} == {"plain"}
+
+
+def test_the_self_tests_pass_working_kernels(path, monkeypatch):
+    if path.kernels == "plain":
+        pytest.skip("this is what the others are tested against")
+    monkeypatch.setattr(paths, "_forced", [])
+    monkeypatch.setattr(paths, "failures", {})
+    monkeypatch.setattr(paths, "available", lambda *_: (*dict.fromkeys([path.kernels, "portable"]), "plain"))
+    x = path.randn(1, 1, 300, 64).requires_grad_()
+    sc.attention(x, x, x, keep=0.5, min_tokens=0).sum().backward()
+    sc.block_sparse_attention(x, x, x, path.put(random_index(1, 1, 3, 3, 1)), precision="int8", is_causal=True)
+    assert list(paths.failures.values()) == [None] * 5
