@@ -20,7 +20,7 @@ def print_machine(device: str = "cuda") -> None:
     print(f"{name}, torch {torch.__version__}, Triton {triton.__version__}", flush=True)
 
 
-def milliseconds(calls: Mapping[str, Callable[[], Any]], turns: int = 5, seconds: float = 0.08) -> dict[str, float]:
+def milliseconds(calls: Mapping[str, Callable[[], Any]], turns: int = 6, seconds: float = 0.08) -> dict[str, float]:
     """Each call's median over `turns` turns of about `seconds`. Launch overhead counts where it is the limit."""
 
     def run(call: Callable[[], Any], repeats: int) -> float:
@@ -35,8 +35,11 @@ def milliseconds(calls: Mapping[str, Callable[[], Any]], turns: int = 5, seconds
     for name, call in calls.items():
         run(call, 1)  # compiles
         repeats[name] = max(1, round(seconds / run(call, 1)))
-    times = [[run(call, repeats[name]) for name, call in calls.items()] for _ in range(turns)]
-    return {name: 1e3 * statistics.median(own) for name, own in zip(calls, zip(*times))}
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(turns):
+        for name in reversed(list(calls)) if turn % 2 else calls:  # a call inherits the heat of the one before
+            times[name].append(run(calls[name], repeats[name]))
+    return {name: 1e3 * statistics.median(own) for name, own in times.items()}
 
 
 def synchronize() -> None:

@@ -9,7 +9,7 @@ SAMPLES = 512  # tokens behind each statistic of a head
 GOLDEN = 40503  # 65536 over the golden ratio
 DIRECTIONS = 8  # that describe a token as a key, and as many again as a query
 SUBSPACE_STEPS = 3
-POWER_STEPS = 3
+SPLIT_STEPS = 3
 WINDOW = 512  # longer runs are cut on multiples of this; shorter ones are halved
 PROTECTED, ORDINARY, PADDING = 0, 1, 2  # classes of token, which sort in this order whatever their content
 
@@ -26,6 +26,7 @@ ROW_STEP = 7919  # ties between equal ranks are broken by a number made from row
 PROBES = 128
 LEVELS = 32  # densities to try, from LOWEST_DENSITY to 1 in equal ratios
 LOWEST_DENSITY = 1 / 64
+CAUTION = 1.0  # standard errors of the sampled squared error that must fit within the target too
 LEAST_WEIGHT = 0.02  # a row left with less of its weight counts as lost whole: what remains of it is rounding
 
 
@@ -52,4 +53,4 @@ class Pins(NamedTuple):
 
     keys: Tensor  # bool (batch, key heads, key blocks)
     queries: Tensor | None  # bool (batch or 1, key heads or 1, query blocks)
-    diagonal: bool
+    band: int  # blocks of each row that end on the diagonal

@@ -37,8 +37,6 @@ def _key_heads_at_once(request: Request) -> int:
         )
         workspace += (keys if request.mask.allows_reordering(k.shape[1]) else 0) + losses + (queries + keys) // 8
     elif settings.spans:
-        workspace += 2 * keys + 6 * queries + 16 * blocks  # tiled copies, their fp32 squares, and the scores
-    elif request.mask.values is not None:
-        workspace += keys // 2
+        workspace += keys + 16 * blocks  # tiled copies, and the scores
     budget = max(ALWAYS_FITS, k.shape[:2].numel() * (BUDGET * (queries + keys) - blocks))
     return max(1, int(budget // workspace))

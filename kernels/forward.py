@@ -9,7 +9,6 @@ from torch import Tensor
 
 from sparse_compile.kernels import paths, records
 from sparse_compile.kernels.chunks import chunks
-from sparse_compile.kernels.methods import tiled, top_k
 from sparse_compile.kernels.methods.request import Plan, Request
 from sparse_compile.kernels.methods.tiling import block_count
 from sparse_compile.kernels.pattern import cdiv
@@ -62,12 +61,6 @@ def stay_dense(request: Request, out: Tensor, lse: Tensor, module: str, reason: 
     return blocks, q.new_zeros(order_shape(q, k, settings), dtype=torch.int32)
 
 
-def plan(request: Request) -> Plan:
-    if request.settings.preset == "auto":
-        return paths.plan_auto(request)
-    return tiled.plan(request) if request.settings.spans else top_k.plan(request)
-
-
 def forward(
     request: Request, out: Tensor, lse: Tensor, module: str, memories: Memories | None
 ) -> tuple[Tensor, Tensor]:
@@ -86,7 +79,7 @@ def forward(
         if len(parts) > 1:
             part.q, part.k, part.v = q[batch, heads], k[batch, key_heads], v[batch, key_heads]
             part.mask = request.mask.part(batch, heads)
-        planned = plan(part)
+        planned = paths.plan(part)
         path = paths.forward(planned.problem, out[batch, heads], lse[batch, heads])
         if len(parts) > 1:
             blocks[batch, heads] = planned.problem.blocks

@@ -63,7 +63,7 @@ class Mask:
 
         return Mask(cut(self.values), cut(self.labels), cut(self.bounds), self.causal, cut(self.floor))
 
-    def reordered(self, order: Tensor, has_gaps: bool) -> "Mask":
+    def reordered(self, order: Tensor, heads: int, has_gaps: bool) -> "Mask":
         """A mask that allows reordering, for keys put in `order`. Empty slots are hidden."""
         if self.values is None:
             return Mask((order >= 0)[:, :, None]) if has_gaps else self
@@ -71,6 +71,8 @@ class Mask:
         row = to_slots(self.values[:, :, 0].expand(*leading, -1), order)
         if self.floor is not None:
             row = row.masked_fill(order < 0, -torch.inf)
+        if row.shape[1] not in (1, heads):  # an order belongs to a key head, and a mask to a query head
+            row = row.repeat_interleave(heads // row.shape[1], 1)
         return dataclasses.replace(self, values=row[:, :, None])
 
     def block_states(self, queries: int, keys: int, block_size: tuple[int, int], device: torch.device) -> Tensor:

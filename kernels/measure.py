@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_compile.kernels.auto_spec import PROBES
 from sparse_compile.kernels.masks import HIDING_BIAS, Mask
 from sparse_compile.kernels.methods.request import Request
 from sparse_compile.kernels.pattern import PARTIAL, WHOLE, Problem, per_block
+from sparse_compile.kernels.plain.probe import probe_rows
 
 
 def count_pairs(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -39,9 +39,9 @@ def _visible(mask: Mask, b: Tensor, h: Tensor, queries: Tensor, keys: Tensor) ->
 
 
 def sampled_error(request: Request, out: Tensor) -> Tensor:
-    """Each head's error on evenly spaced rows, which are computed densely: (batch, heads)."""
+    """Each head's error on sampled rows, which are computed densely: (batch, heads)."""
     (batch, heads, n_q, _), device = request.q.shape, out.device
-    rows = (2 * torch.arange(PROBES, device=device) + 1) * n_q // (2 * PROBES)
+    rows = probe_rows(n_q, device)
     b, h = torch.arange(batch, device=device).view(-1, 1, 1, 1), torch.arange(heads, device=device).view(-1, 1, 1)
     keys = torch.arange(request.k.shape[2], device=device)
     bias = request.mask.restrict(torch.zeros(1, 1, 1, len(keys), device=device), b, h, rows[:, None], keys)

@@ -118,7 +118,7 @@ def _(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tuple[Tenso
 def token_scores(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Tensor:
     if not (visual.numel() and text.numel() and kept.numel()):
         return text.new_zeros(*text.shape[:2], kept.shape[2], text.shape[2])
-    with _on_device(text):
+    with on_device(text):
         return paths.token_scores(visual, text, kept, scale)
 
 
@@ -179,11 +179,11 @@ def _request(
         scale = q.shape[3] ** -0.5
     elif scale <= 0:  # the kernels find a row's maximum before they scale
         q, scale = q * _sign(scale), -scale or 1
-    with _on_device(q):
+    with on_device(q):
         yield Request(q, k, v, float(scale), Mask.of(mask, labels, bounds, causal, k.shape[2]), settings)
 
 
-def _on_device(x: Tensor) -> contextlib.ExitStack:
+def on_device(x: Tensor) -> contextlib.ExitStack:
     """Triton launches on the current device, and autocast would round the scores."""
     stack = contextlib.ExitStack()
     if x.is_cuda:

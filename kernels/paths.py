@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sparse_compile.kernels import self_test
-from sparse_compile.kernels.methods import auto
+from sparse_compile.kernels.methods import choose
 from sparse_compile.kernels.methods.request import Plan, Request
 from sparse_compile.kernels.pattern import Problem
 
@@ -49,7 +49,7 @@ def available(device: torch.device, dtype: torch.dtype) -> tuple[str, ...]:
 def module(path: str, job: str) -> Any:
     """Imported on first use: the ops must register where Triton is missing or has changed."""
     if job == "steps":
-        return types.SimpleNamespace(**{name: module(path, name) for name in ("order", "pool", "rank", "probe")})
+        return types.SimpleNamespace(**{name: module(path, name) for name in choose.STEPS})
     name = "attention" if path == "plain" and job in ("forward", "backward", "lists") else job
     return importlib.import_module(f"sparse_compile.kernels.{path}.{name}")
 
@@ -63,14 +63,15 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
     return _attend("backward", problem, out, d_out, lse, d_lse)[1]
 
 
-def plan_auto(request: Request) -> Plan:
-    variant = ("plan", request.q.dtype, request.q.shape[3], request.v.shape[3], request.settings.block_size)
+def plan(request: Request) -> Plan:
+    is_auto, q = request.settings.preset == "auto", request.q
+    check = self_test.check_planning if is_auto else self_test.check_means
     return _first_that_works(
-        request.q,
-        variant,
+        q,
+        ("plan", is_auto, q.dtype, q.shape[3], request.v.shape[3], request.settings.block_size),
         suits=lambda path: path != "hopper",
-        test=lambda path: self_test.check_planning(module(path, "steps"), request),
-        run=lambda path: auto.plan(request, module(path, "steps")),
+        test=lambda path: check(module(path, "steps"), request),
+        run=lambda path: choose.plan(request, module(path, "steps")),
     )[1]
 
 

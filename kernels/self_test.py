@@ -11,7 +11,7 @@ from torch import Tensor
 from sparse_compile.kernels.masks import Mask
 from sparse_compile.kernels.methods import auto
 from sparse_compile.kernels.methods.request import Request
-from sparse_compile.kernels.pattern import SKIP, SUMMARY, WHOLE, Problem, cdiv
+from sparse_compile.kernels.pattern import SKIP, SUMMARY, WHOLE, Problem, block_means, cdiv
 from sparse_compile.kernels.plain import attention as plain
 from sparse_compile.kernels.plain.pool import summarise
 from sparse_compile.kernels.settings import Settings
@@ -67,6 +67,13 @@ def check_planning(steps: Any, like: Request) -> None:
             raise SelfTestError("planning found no sparsity in clustered tokens")
         want = F.scaled_dot_product_attention(k.float(), k.float(), v.float(), scale=8.0)
         _compare(_solve(plain.forward, problem)[:1], [want], tolerance=0.1)
+
+
+def check_means(steps: Any, like: Request) -> None:
+    with torch.device("cpu"):
+        x = torch.randn(1, 2, 300, like.q.shape[3], generator=torch.Generator().manual_seed(0)).to(like.q.dtype)
+        size = like.settings.block_size[0]
+        _compare(steps.means.block_moments(x.to(like.q.device), size)[:1], [block_means(x, size)])
 
 
 def check_marking(mark_index: Callable[..., Tensor], device: torch.device) -> None:

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from sparse_compile.functional import block_sparse_attention, to_pattern
+from sparse_compile.kernels import paths
 from sparse_compile.kernels.limits import check_grid, check_tensors
 from sparse_compile.kernels.masks import Mask
-from sparse_compile.kernels.methods import tiled, top_k
+from sparse_compile.kernels.methods import top_k
 from sparse_compile.kernels.methods.request import Request
 from sparse_compile.kernels.methods.tiling import tile_count, tiled_spans
+from sparse_compile.kernels.ops import on_device
 from sparse_compile.kernels.pattern import SKIP, Problem, cdiv, to_slots, to_tokens
 from sparse_compile.kernels.settings import parse
 
@@ -34,8 +36,8 @@ def h3_attention(
         if history.shape != shape:
             raise ValueError(f"history has shape {tuple(history.shape)}, and these inputs need {shape}")
         request.memory["history"] = history
-    with torch.autocast(query.device.type, enabled=False):
-        problem = top_k.plan(request).problem
+    with on_device(query):
+        problem = paths.plan(request).problem
     return _attend(query, key, value, problem, scale), request.memory["history"]
 
 
@@ -54,8 +56,9 @@ def veda_attention(
     shape = (*query.shape[:2], *[sum(map(tile_count, request.settings.spans))] * 2)
     if scores is not None and scores.shape != shape:
         raise ValueError(f"scores has shape {tuple(scores.shape)}, and these spans need {shape}")
-    with torch.autocast(query.device.type, enabled=False):
-        problem, order, _ = tiled.plan(request, None if scores is None else scores.detach())
+    request.scores = None if scores is None else scores.detach()
+    with on_device(query):
+        problem, order, _ = paths.plan(request)
     assert order is not None
     lengths = (order.view(-1, problem.block_size[1]) >= 0).sum(1)
     out = _attend(to_slots(query, order), to_slots(key, order), to_slots(value, order), problem, scale, lengths)

@@ -58,10 +58,11 @@ def test_rows_of_only_the_most_negative_number_weigh_every_key(path):
     assert_close(got[0][:, :, 0], tensors[2].double().mean(2))
 
 
-@pytest.mark.parametrize("rows", [1, TOKENS])
+@pytest.mark.parametrize("rows", [1, 260])
 def test_any_bias_is_exact_at_any_keep(path, rows):
-    q, k, v, bias = *(path.randn(1, 2, TOKENS, 64) for _ in "qkv"), path.randn(1, 2, rows, TOKENS)
-    assert_close(sc.attention(q, k, v, bias, keep=0.1, min_tokens=0), attention(q, k, v, bias))
+    q, k, v = (path.randn(1, heads, 260, 64) for heads in (4, 2, 2))
+    bias = path.randn(1, 1 if rows == 1 else 4, rows, 260)
+    assert_close(sc.attention(q, k, v, bias, enable_gqa=True, keep=0.1, min_tokens=0), attention(q, k, v, bias))
 
 
 @pytest.mark.parametrize("preset", ["auto", "sla"])

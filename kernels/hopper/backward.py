@@ -32,6 +32,7 @@ from sparse_compile.kernels.hopper.stream import (
 from sparse_compile.kernels.pattern import Problem, cdiv
 from sparse_compile.kernels.portable import backward as portable
 from sparse_compile.kernels.portable.backward import load_statistics
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.lists import (
     PARTIAL,
     SUMMARY,
@@ -67,10 +68,10 @@ def _query_gradient(site, mask, route, keys, values, q, d_out, stats, dq, first_
         for i in range(first, end):
             next_tile = successor(route, i, C)
             columns = tile_start(route.walk, i, kind, C.block, C.tile) + gl.arange(0, C.tile, gl.SliceLayout(0, SCORES))
-            k = acquire(keys, i, C)
+            k = acquire(keys, route, i, C)
             product = warpgroup_mma(queries, k.permute((1, 0)), unused, use_acc=False, is_async=True)
             d_product = warpgroup_mma(
-                d_rows, acquire(values, i, C).permute((1, 0)), unused, use_acc=False, is_async=True
+                d_rows, acquire(values, route, i, C).permute((1, 0)), unused, use_acc=False, is_async=True
             )
             s = warpgroup_mma_wait(1, deps=[product])
             if kind == PARTIAL:
@@ -88,6 +89,7 @@ def _query_gradient(site, mask, route, keys, values, q, d_out, stats, dq, first_
     write_rows(dq, b, h, tokens, dims, C.dim, acc * scale, q_buffer)
 
 
+@Kernel
 @gluon.jit(do_not_specialize=["heads", "group", "n_q", "n_k"])
 def sparse_attn_hopper_backward_dq(
     k, v, summary_k, summary_v, q, d_out, stats, mask, blocks, lists, dq, scale, heads, group, n_q, n_k,
@@ -98,7 +100,7 @@ def sparse_attn_hopper_backward_dq(
     row = (b * heads + h) * gl.cdiv(n_q, C.held_block) + first_row // C.held_block
     walk = start_walk(lists, row, gl.cdiv(n_k, C.block), C.block, C.tile)
     site = Site(b, h, h // group, n_q, n_k, scale, blocks + row * gl.cdiv(n_k, C.block), None)
-    route = Route(walk, b.to(gl.int32), site.key_head.to(gl.int32), None)
+    route = Route(walk, b.to(gl.int32), site.key_head.to(gl.int32), n_k, 0)
     keys, values = open_ring(k, summary_k, C), open_ring(v, summary_v, C)
     fill(keys, values, route, C)
     held = allocate_rows(2 * C.groups, C.width, k.dtype)
@@ -140,14 +142,14 @@ def _key_gradients(site, mask, route, queries, d_outs, k, v, stats, dk, dv, firs
         for i in range(first, end):
             next_tile = successor(route, i, C)
             start = tile_start(route.walk, i, kind, C.block, C.tile)
-            q = acquire(queries, i, C)
+            q = acquire(queries, route, i, C)
             product = warpgroup_mma(k_buffer, q.permute((1, 0)), unused, use_acc=False, is_async=True)
             log_total = gl.load(log_totals + start)
-            d_out = acquire(d_outs, i, C)
+            d_out = acquire(d_outs, route, i, C)
             d_product = warpgroup_mma(v_buffer, d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
             s = warpgroup_mma_wait(1, deps=[product])
             if kind == PARTIAL:
-                h, first_row = split_heads(route, start)
+                h, first_row = split_heads(route, start, C)
                 rows = first_row + offsets
                 s = apply_mask(s, mask, b, h.to(gl.int64), rows[None, :], columns[:, None], site.n_q, site.n_k, scale)
             p = gl.exp2(s * (scale * LOG2E) - log_total[None, :])
@@ -165,10 +167,11 @@ def _key_gradients(site, mask, route, queries, d_outs, k, v, stats, dk, dv, firs
     write_rows(dv, b, site.key_head, tokens, dims, C.dim, d_values, v_buffer)
 
 
+@Kernel
 @gluon.jit(do_not_specialize=["key_heads", "group", "n_q", "n_k"])
 def sparse_attn_hopper_backward_dkv(
     q, d_out, k, v, stats, mask, lists, dk, dv, scale, key_heads, group, n_q, n_k,
-    C: gl.constexpr, GROUPED: gl.constexpr,
+    C: gl.constexpr,
 ):  # fmt: skip
     tile, b, key_head = place(gl.cdiv(n_k, C.groups * ROWS), key_heads)
     first_column = tile * (C.groups * ROWS)
@@ -177,7 +180,7 @@ def sparse_attn_hopper_backward_dkv(
     walk = start_walk(lists, row, group * query_blocks, C.block, C.tile)
     walk = Walk(walk.entries, walk.whole, walk.summary, walk.summary)  # the portable kernel does the summaries
     site = Site(b, key_head * group, key_head, n_q, n_k, scale, None, None)
-    route = Route(walk, b.to(gl.int32), site.h.to(gl.int32), query_blocks * C.block if GROUPED else None)
+    route = Route(walk, b.to(gl.int32), site.h.to(gl.int32), query_blocks * C.block, 0)
     queries, d_outs = open_ring(q, None, C), open_ring(d_out, None, C)
     fill(queries, d_outs, route, C)
     held = allocate_rows(2 * C.groups, C.width, q.dtype)
@@ -213,14 +216,15 @@ def configure_queries(problem: Problem) -> Config:
 def configure_keys(problem: Problem) -> Config:
     dim, (block_q, block_k) = problem.q.shape[3], problem.block_size
     groups = block_k // 64
-    return Config(dim, padded(dim), block_k, block_q, summaries=False, tile=64, groups=groups, stages=groups + 1)
+    fixed = (dim, padded(dim), block_k, block_q, False)
+    return Config(*fixed, tile=64, groups=groups, stages=groups + 1, grouped=problem.group > 1)
 
 
 def query_gradient(problem: Problem, d_out: Tensor, stats: Tensor) -> Tensor:
     batch, heads, n_q, _ = problem.q.shape
     config = configure_queries(problem)
     dq = torch.empty_like(problem.q)
-    sparse_attn_hopper_backward_dq[(batch * heads * cdiv(n_q, 64 * config.groups),)](
+    sparse_attn_hopper_backward_dq[batch * heads * cdiv(n_q, 64 * config.groups)](
         *(describe(x, config) for x in (problem.k, problem.v, *(problem.summaries or (None, None)))),
         *map(strided, (problem.q, d_out, stats)), mask_arguments(problem.mask), problem.blocks,
         build_lists(problem.blocks), strided(dq), problem.scale, heads, problem.group, n_q, problem.k.shape[2],
@@ -233,11 +237,10 @@ def key_gradients(problem: Problem, d_out: Tensor, stats: Tensor) -> tuple[Tenso
     batch, key_heads, n_k, _ = problem.k.shape
     config = configure_keys(problem)
     dk, dv = torch.empty_like(problem.k), torch.empty_like(problem.v)
-    sparse_attn_hopper_backward_dkv[(batch * key_heads * cdiv(n_k, 64 * config.groups),)](
+    sparse_attn_hopper_backward_dkv[batch * key_heads * cdiv(n_k, 64 * config.groups)](
         describe(problem.q, config), describe(d_out, config), *map(strided, (problem.k, problem.v, stats)),
         mask_arguments(problem.mask), portable.inverted_lists(problem, problem.blocks), strided(dk), strided(dv),
-        problem.scale, key_heads, problem.group, problem.q.shape[2], n_k, config, problem.group > 1,
-        **config.options,
+        problem.scale, key_heads, problem.group, problem.q.shape[2], n_k, config, **config.options,
     )  # fmt: skip
     return dk, dv
 

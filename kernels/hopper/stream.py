@@ -2,6 +2,9 @@
 
 A warp group computes on 64 rows. Two groups share their tiles, and a separate warp refills each slot once both
 have released it. A lone group refills its own slots, which leaves the registers for more programs on the core.
+
+Blocks of 64 queries would each load their own keys, faster than the L2 cache can serve them. So two neighbouring
+blocks are paired: they first share the tiles that both keep, then take turns in the ring with their own.
 """
 
 import dataclasses
@@ -38,7 +41,18 @@ class Config:
     stages: int
     in_registers: bool = False  # whether the held rows leave shared memory
     frozen: bool = False  # whether whole tiles keep the maximum that they started with: see forward.py
-    early: int = 0
+    overlap: bool = False  # whether the softmax is held ahead of the wait for the last tile's product
+    grouped: bool = False  # whether a walk runs through several heads
+    stride: int = 1  # 2 where the groups take turns in the ring
+
+    @property
+    def paired(self) -> bool:
+        return self.groups == 2 and self.held_block == 64
+
+    @property
+    def own(self) -> "Config":
+        """For a group's tiles that are not shared with its pair."""
+        return dataclasses.replace(self, stride=2) if self.paired else self
 
     @property
     def options(self) -> dict[str, int]:
@@ -59,7 +73,8 @@ class Route(NamedTuple):
     walk: Any
     batch: Any
     head: Any
-    head_tokens: Any  # where the walk runs through several heads, the tokens in each; else None
+    head_tokens: Any  # where the walk runs through several heads, the tokens in each
+    first_turn: Any  # tiles that go through the ring before this walk's first
 
 
 def can_stream(x: Tensor) -> bool:
@@ -109,12 +124,19 @@ def _locate(route, i, C: gl.constexpr):
 
 
 @gluon.jit
-def split_heads(route, start):
+def split_heads(route, start, C: gl.constexpr):
     """The head and the token of a start that is counted through the route's heads."""
-    if route.head_tokens is None:
-        return route.head, start
-    else:
+    if C.grouped:
         return route.head + start // route.head_tokens, start % route.head_tokens
+    else:
+        return route.head, start
+
+
+@gluon.jit
+def _turn(route, i, C: gl.constexpr):
+    """Tile `i`'s stage of the ring, and the phase of its barriers."""
+    turn = route.first_turn + i * C.stride
+    return turn % C.stages, (turn // C.stages) & 1
 
 
 @gluon.jit
@@ -125,9 +147,10 @@ def _copy(source, batch, head, token, full, slot, wanted):
 
 @gluon.jit
 def _fetch(ring, route, i, start, C: gl.constexpr):
-    full, slot, walk = ring.full.index(i % C.stages), ring.slots.index(i % C.stages), route.walk
+    stage = _turn(route, i, C)[0]
+    full, slot, walk = ring.full.index(stage), ring.slots.index(stage), route.walk
     mbarrier.expect(full, ring.source.block_type.nbytes, pred=i < walk.end)
-    head, start = split_heads(route, start)
+    head, start = split_heads(route, start, C)
     _copy(ring.source, route.batch, head, start, full, slot, i < walk.summary)
     if C.summaries:
         wanted = (i >= walk.summary) & (i < walk.end)
@@ -148,20 +171,39 @@ def fill(first, second, route, C: gl.constexpr):
 
 
 @gluon.jit
-def produce(first, second, route, C: gl.constexpr):
-    """The loading warp's whole job."""
-    for i in range(route.walk.end):
-        start, phase = _locate(route, i, C), (i // C.stages + 1) & 1  # a new barrier counts as past phase 1
-        mbarrier.wait(first.empty.index(i % C.stages), phase)
-        _fetch(first, route, i, start, C)
-        mbarrier.wait(second.empty.index(i % C.stages), phase)
-        _fetch(second, route, i, start, C)
+def _refill(first, second, route, i, C: gl.constexpr):
+    start = _locate(route, i, C)
+    stage, phase = _turn(route, i, C)
+    mbarrier.wait(first.empty.index(stage), phase ^ 1)  # a new barrier counts as past phase 1
+    _fetch(first, route, i, start, C)
+    mbarrier.wait(second.empty.index(stage), phase ^ 1)
+    _fetch(second, route, i, start, C)
 
 
 @gluon.jit
-def acquire(ring, i, C: gl.constexpr):
-    mbarrier.wait(ring.full.index(i % C.stages), (i // C.stages) & 1)
-    return ring.slots.index(i % C.stages).reshape([C.tile, C.width])
+def produce(first, second, route, C: gl.constexpr):
+    """The loading warp's whole job."""
+    for i in range(route.walk.end):
+        _refill(first, second, route, i, C)
+
+
+@gluon.jit
+def produce_for_pair(first, second, shared, even, odd, C: gl.constexpr):
+    """The ring's stages are even in number, so a group that ends early leaves only slots of its own unused."""
+    OWN: gl.constexpr = C.own
+    produce(first, second, shared, C)
+    for i in range(gl.maximum(even.walk.end, odd.walk.end)):
+        if i < even.walk.end:
+            _refill(first, second, even, i, OWN)
+        if i < odd.walk.end:
+            _refill(first, second, odd, i, OWN)
+
+
+@gluon.jit
+def acquire(ring, route, i, C: gl.constexpr):
+    stage, phase = _turn(route, i, C)
+    mbarrier.wait(ring.full.index(stage), phase)
+    return ring.slots.index(stage).reshape([C.tile, C.width])
 
 
 @gluon.jit
@@ -176,4 +218,4 @@ def release(ring, route, i, successor_start, C: gl.constexpr):
         barrier()
         _fetch(ring, route, i + C.stages, successor_start, C)
     else:
-        mbarrier.arrive(ring.empty.index(i % C.stages))
+        mbarrier.arrive(ring.empty.index(_turn(route, i, C)[0]), count=C.stride)  # a tile of its own counts for both

@@ -24,7 +24,6 @@ def is_ordered(request: Request) -> bool:
 
 
 def plan(request: Request, steps: Any) -> Plan:
-    """`steps` has the modules `order`, `pool`, `rank` and `probe`, from `portable` or from `plain`."""
     q, k, v, mask, settings = request.q, request.k, request.v, request.mask, request.settings
     if is_exact(request):
         return Plan(request.problem(request.states(mask)))
@@ -36,7 +35,7 @@ def plan(request: Request, steps: Any) -> Plan:
         if "q_order" not in memory:
             memory["q_order"], memory["k_order"] = _orders(request, real, steps)
         q_order, k_order = memory["q_order"], memory["k_order"]
-        mask = mask.reordered(k_order, has_gaps=False)
+        mask = mask.reordered(k_order, q.shape[1], has_gaps=False)
 
     states = request.states(mask)
     keys = steps.pool.pool_keys(q, k, v, k_order, real, request.scale, settings.block_size[1])
@@ -81,8 +80,10 @@ def _classes(request: Request, tokens: int, real: Tensor | None) -> Tensor | Non
 
 def _pins(request: Request, pinned_keys: Tensor, q_order: Tensor | None, k_order: Tensor | None) -> Pins:
     settings, n_q, n_k = request.settings, request.q.shape[2], request.k.shape[2]
+    # In text order a block's first rows look at the end of the block before it.
+    band = 2 if q_order is None else int(n_q == n_k)
     if not settings.protect:
-        return Pins(pinned_keys, None, n_q == n_k)
+        return Pins(pinned_keys, None, band)
 
     def protected_blocks(tokens: int, order: Tensor | None, size: int) -> Tensor:
         flags = token_flags(settings.protect, tokens, request.q.device)
@@ -91,4 +92,4 @@ def _pins(request: Request, pinned_keys: Tensor, q_order: Tensor | None, k_order
         return per_block(flags, size, 2, torch.any)
 
     queries = protected_blocks(n_q, q_order, settings.block_size[0]).expand(*request.k.shape[:2], -1)
-    return Pins(pinned_keys | protected_blocks(n_k, k_order, settings.block_size[1]), queries, n_q == n_k)
+    return Pins(pinned_keys | protected_blocks(n_k, k_order, settings.block_size[1]), queries, band)

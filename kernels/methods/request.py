@@ -1,7 +1,7 @@
 """What every method is given, and what it returns."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -19,6 +19,7 @@ class Request:
     mask: Mask
     settings: Settings
     memory: dict[str, Tensor] | None = None  # a method reuses what it finds here, and leaves what the next step can
+    scores: Tensor | None = None  # (batch, heads, tiles, tiles), in place of a tiled method's own
 
     def states(self, mask: Mask, queries: int | None = None, keys: int | None = None) -> Tensor:
         queries, keys = queries or self.q.shape[2], keys or self.k.shape[2]
@@ -34,9 +35,25 @@ class Request:
             self.q, self.k, self.v, self.scale, self.mask, blocks.contiguous(), self.settings.block_size, int8=int8
         )
 
-    def reordered(self, blocks: Tensor, q_order: Tensor, k_order: Tensor, has_gaps: bool) -> Problem:
-        k, v, mask = to_slots(self.k, k_order), to_slots(self.v, k_order), self.mask.reordered(k_order, has_gaps)
+    def reordered(
+        self,
+        blocks: Tensor,
+        q_order: Tensor,
+        k_order: Tensor,
+        has_gaps: bool,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+    ) -> Problem:
+        """`k` and `v` are the keys and values in order, where the caller has them already."""
+        k, v = (to_slots(x, k_order) if ordered is None else ordered for x, ordered in ((self.k, k), (self.v, v)))
+        mask = self.mask.reordered(k_order, self.q.shape[1], has_gaps)
         return dataclasses.replace(self.problem(blocks), k=k, v=v, mask=mask, q_order=q_order)
+
+
+class Moments(NamedTuple):
+    means: Tensor  # fp32 (batch, heads, blocks, dim)
+    powers: Any  # the mean squares, if they were asked for
+    ordered: Any  # a copy of the tokens in order, likewise
 
 
 class Plan(NamedTuple):

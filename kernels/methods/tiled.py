@@ -1,32 +1,36 @@
 """The selections that work on tiles of a grid: VSA's and Veda's. Tokens outside every grid stay dense."""
 
-import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparse_compile.kernels.methods.request import Plan, Request
+from sparse_compile.kernels.methods.request import Moments, Plan, Request
 from sparse_compile.kernels.methods.tiling import tile_count, tile_order
 from sparse_compile.kernels.methods.top_k import best, grouped_product
-from sparse_compile.kernels.pattern import SKIP, block_means, per_block, to_slots, token_flags
+from sparse_compile.kernels.pattern import SKIP, per_block, to_slots, token_flags
 from sparse_compile.kernels.settings import share_of
 
 
-def plan(request: Request, scores: Tensor | None = None) -> Plan:
-    """`scores` (batch, heads, tiles, tiles) replaces the method's own."""
+def plan(request: Request, steps: Any) -> Plan:
     settings, tokens, size = request.settings, request.q.shape[2], request.settings.block_size[0]
-    order = tile_order(settings.spans, tokens, request.q.device)
+    order, is_veda = tile_order(settings.spans, tokens, request.q.device), settings.preset == "veda"
     slots, tiles = order.shape[2], sum(map(tile_count, settings.spans))
+    real = request.mask.real_keys(request.k.shape[1])
+    keys = steps.means.block_moments(request.k, size, order, real, squares=is_veda, copy=True)
+    values = steps.means.block_moments(request.v, size, order, copy=True)
     blocks = order.new_empty(*request.q.shape[:2], slots // size, slots // size, dtype=torch.uint8)
-    problem = request.reordered(blocks, order, order, has_gaps=slots > tokens)
+    problem = request.reordered(blocks, order, order, slots > tokens, keys.ordered, values.ordered)
     states = request.states(problem.mask, slots, slots)
 
-    kept = torch.ones_like(blocks, dtype=torch.bool)
+    scores = request.scores
     if scores is None:
-        tiled = dataclasses.replace(request, q=to_slots(request.q, order), k=problem.k, mask=problem.mask)
-        scores = _scores(tiled, order >= 0 if slots > tokens else None)[:, :, :tiles, :tiles]
-    select = _select_vsa if settings.preset == "vsa" else _select_veda
-    kept[:, :, :tiles, :tiles] = select(request, scores.float(), states[..., :tiles] != SKIP)
+        queries = steps.means.block_moments(request.q, size, order, squares=is_veda)
+        scores = request.scale * grouped_product(queries.means, keys.means)
+        if is_veda:
+            scores += _mass_beyond_the_means(request, queries, keys, problem.mask.real_keys(request.q.shape[1]))
+    kept, select = torch.ones_like(blocks, dtype=torch.bool), _select_veda if is_veda else _select_vsa
+    kept[:, :, :tiles, :tiles] = select(request, scores[:, :, :tiles, :tiles].float(), states[..., :tiles] != SKIP)
     if settings.protect:
         protected = per_block(to_slots(token_flags(settings.protect, tokens, order.device), order), size, 2, torch.any)
         kept |= protected[..., None] | protected[:, :, None]
@@ -34,20 +38,12 @@ def plan(request: Request, scores: Tensor | None = None) -> Plan:
     return Plan(problem, order)
 
 
-def _scores(tiled: Request, real_queries: Tensor | None) -> Tensor:
-    size, real_keys = tiled.settings.block_size[0], tiled.mask.real_keys(tiled.k.shape[1])
-    key_means = block_means(tiled.k, size, real_keys)
-    scores = tiled.scale * grouped_product(block_means(tiled.q, size, real_queries), key_means)
-    if tiled.settings.preset == "vsa":
-        return scores
-    # Veda without a trained predictor: the log of a tile's mass, to second order.
-    key_powers = block_means(tiled.k.float().square(), size, real_keys)
-    powers = block_means(tiled.q.float().square(), size, real_queries)
-    scores += tiled.scale**2 / 2 * grouped_product(powers, key_powers - key_means.square())
-    if real_keys is not None:
-        log_counts = per_block(real_keys, size, 2, torch.sum).log().expand(*key_means.shape[:2], -1)
-        scores += log_counts.repeat_interleave(scores.shape[1] // key_means.shape[1], 1)[:, :, None]
-    return scores
+def _mass_beyond_the_means(request: Request, queries: Moments, keys: Moments, real: Tensor | None) -> Tensor:
+    """Veda without a trained predictor scores a tile by the log of its mass, to second order."""
+    spread = request.scale**2 / 2 * grouped_product(queries.powers, keys.powers - keys.means.square())
+    if real is None:
+        return spread
+    return spread + per_block(real, request.settings.block_size[1], 2, torch.sum).log()[:, :, None]
 
 
 def _select_vsa(request: Request, scores: Tensor, visible: Tensor) -> Tensor:

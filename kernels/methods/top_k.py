@@ -1,12 +1,13 @@
 """Pooled top-k, the selection of SLA (Zhang et al., 2025), and the three rules that H3's users add to it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_compile.kernels.methods.request import Plan, Request
-from sparse_compile.kernels.pattern import PARTIAL, SKIP, block_means, cdiv, per_block, token_flags
+from sparse_compile.kernels.pattern import PARTIAL, SKIP, cdiv, per_block, token_flags
 from sparse_compile.kernels.settings import Span, share_of
 
 SCORES_AT_ONCE = 2**23
@@ -27,12 +28,12 @@ def grouped_product(q: Tensor, k: Tensor) -> Tensor:
     return (q.reshape(*k.shape[:2], -1, q.shape[3]) @ k.mT).view(*q.shape[:3], -1)
 
 
-def plan(request: Request) -> Plan:
+def plan(request: Request, steps: Any) -> Plan:
     settings, mask, device = request.settings, request.mask, request.q.device
     (block_q, block_k), n_q, n_k = settings.block_size, request.q.shape[2], request.k.shape[2]
     assert settings.keep is not None
     states = request.states(mask)
-    query_means, key_means = block_means(request.q, block_q), _centred_key_means(request)
+    query_means, key_means = steps.means.block_moments(request.q, block_q).means, _centred_key_means(request, steps)
     rows, columns = query_means.shape[2], key_means.shape[2]
     sticky = _Sticky(request, rows) if settings.preset == "h3" and request.memory is not None else None
 
@@ -60,9 +61,9 @@ def plan(request: Request) -> Plan:
     return Plan(request.problem(blocks))
 
 
-def _centred_key_means(request: Request) -> Tensor:
+def _centred_key_means(request: Request, steps: Any) -> Tensor:
     real, size = request.mask.real_keys(request.k.shape[1]), request.settings.block_size[1]
-    means = block_means(request.k, size, real)
+    means = steps.means.block_moments(request.k, size, real=real).means
     tokens = means.new_ones(1, 1, request.k.shape[2]) if real is None else real
     counts = per_block(tokens, size, 2, torch.sum)[..., None]
     return means - ((means * counts).sum(2, keepdim=True) / counts.sum(2, keepdim=True)).nan_to_num(0, 0, 0)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_compile.kernels.auto_spec import DIRECTIONS, GOLDEN, POWER_STEPS, SAMPLES, SUB_BLOCK, SUBSPACE_STEPS, WINDOW
+from sparse_compile.kernels.auto_spec import DIRECTIONS, GOLDEN, SPLIT_STEPS, SAMPLES, SUB_BLOCK, SUBSPACE_STEPS, WINDOW
 from sparse_compile.kernels.pattern import cdiv, to_slots
 
 
@@ -74,7 +74,7 @@ def _directions(own: Tensor, other: Tensor) -> Tensor:
 
 
 def _sort_runs(features: Tensor, classes: Tensor | None, order: Tensor, bounds: Tensor, width: int) -> Tensor:
-    """Sort each run between two bounds along its top principal direction."""
+    """Sort each run between two bounds along the line between the means of its two halves, which outliers barely move."""
     length = order.shape[2]
     slots = bounds[:-1, None] + torch.arange(width, device=order.device)
     real = slots < bounds[1:, None]
@@ -82,8 +82,8 @@ def _sort_runs(features: Tensor, classes: Tensor | None, order: Tensor, bounds: 
     y = to_slots(features, tokens.flatten(2)).unflatten(2, slots.shape) * real[..., None]
     y = (y - y.sum(3, keepdim=True) / real.sum(1).clamp(min=1)[:, None, None]) * real[..., None]
     direction = y.take_along_dim(y.square().sum(4).argmax(3)[..., None, None], 3)  # the farthest token
-    for _ in range(POWER_STEPS):
-        direction = F.normalize(direction @ y.mT @ y, dim=-1)
+    for _ in range(SPLIT_STEPS):
+        direction = F.normalize((direction @ y.mT).sign() @ y, dim=-1)
     along = zero_if_not_finite((direction @ y.mT)[..., 0, :])
     key = along / (4 * along.abs().amax(3, keepdim=True) + 1e-30)
     if classes is not None:

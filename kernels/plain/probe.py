@@ -4,9 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_compile.kernels.auto_spec import LEAST_WEIGHT, LEVELS, PROBES, Ranking
+from sparse_compile.kernels.auto_spec import CAUTION, LEAST_WEIGHT, LEVELS, PROBES, Ranking
 from sparse_compile.kernels.pattern import SUMMARY_TOKENS, Problem
+from sparse_compile.kernels.plain.order import scatter
 from sparse_compile.kernels.plain.rank import dropped
+
+
+def probe_rows(queries: int, device: torch.device) -> Tensor:
+    """One from each equal stretch, at a varying place: even spacing could miss every block's first rows."""
+    probes = torch.arange(PROBES, device=device)
+    return (probes * 65536 + scatter(probes + 1)) * queries // (PROBES * 65536)
 
 
 def choose_share(problem: Problem, ranking: Ranking, shares: Tensor, target: float) -> tuple[Tensor, Tensor]:
@@ -15,21 +22,23 @@ def choose_share(problem: Problem, ranking: Ranking, shares: Tensor, target: flo
     Returns that share and its error, both (batch, heads).
     """
     batch, heads, n_q, _ = problem.q.shape
-    rows = (2 * torch.arange(PROBES, device=shares.device) + 1) * n_q // (2 * PROBES)
+    rows = probe_rows(n_q, shares.device)
     block_rows = rows // problem.block_size[0]
     shares = shares.expand(batch, heads, LEVELS)
-    errors = shares.new_empty(shares.shape)
+    squares = shares.new_empty(batch, heads, PROBES, LEVELS)
     for b in range(batch):
         for h in range(heads):
             head = (slice(b, b + 1), slice(h, h + 1))
             drop = dropped(ranking.ranks[head][:, :, block_rows], block_rows, ranking.histogram[head], shares[head])
-            errors[b, h] = _errors(problem, b, h, rows, drop[0, 0].float())
-    misses = torch.arange(1, LEVELS + 1, device=shares.device).where(~(errors <= target), 0)
+            squares[b, h] = _squared_errors(problem, b, h, rows, drop[0, 0].float())
+    errors = squares.sum(2).sqrt()
+    bounds = (squares.sum(2) + CAUTION * (squares - squares.mean(2, keepdim=True)).norm(dim=2)).sqrt()
+    misses = torch.arange(1, LEVELS + 1, device=shares.device).where(~(bounds <= target), 0)
     level = misses.amax(2, keepdim=True).clamp(max=LEVELS - 1)
     return shares.gather(2, level)[..., 0], errors.gather(2, level)[..., 0]
 
 
-def _errors(problem: Problem, b: int, h: int, rows: Tensor, drop: Tensor) -> Tensor:
+def _squared_errors(problem: Problem, b: int, h: int, rows: Tensor, drop: Tensor) -> Tensor:
     """A summary key weighs each of its values by the exponential of their mean logit; the rest is what is lost."""
     key_head, block, n_k = h // problem.group, problem.block_size[1], problem.k.shape[2]
     order = problem.q_order
@@ -48,4 +57,4 @@ def _errors(problem: Problem, b: int, h: int, rows: Tensor, drop: Tensor) -> Ten
     lost_weight = drop @ gaps.sum(2, keepdim=True)
     error = (exact[:, None] * lost_weight - loss) / (1 - lost_weight).clamp(min=LEAST_WEIGHT)
     error = torch.where(lost_weight > 1 - LEAST_WEIGHT, exact[:, None], error)
-    return (error.square().sum((0, 2)) / (exact.square().sum() + 1e-30)).sqrt()
+    return error.square().sum(2) / (exact.square().sum() + 1e-30)

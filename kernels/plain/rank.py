@@ -36,15 +36,16 @@ def rank_blocks(
         hidden = (state == SKIP).repeat_interleave(per_q, 2).repeat_interleave(per_k, 3)
         mass = logits.masked_fill_(hidden[:, :, : logits.shape[2], : logits.shape[3]], -torch.inf).softmax(3)
         score = mass.mul_(weights[:, :, None]).nan_to_num_(0)
-        score = per_block(per_block(score, per_q, 2, torch.sum), per_k, 3, torch.sum)
+        score = per_block(per_block(score, per_k, 3, torch.sum).square(), per_q, 2, torch.sum).sqrt()  # rows add as L2
         rank = (score.log2() * auto_spec.RANKS_PER_OCTAVE + auto_spec.RANK_OF_ONE).clamp(1, RANKS - 2).long()
 
         pin = (state == PARTIAL) | pinned_keys[:, :, None]
         if pins.queries is not None:
             pin |= for_heads(pins.queries)[:, :, rows, None]
-        if pins.diagonal:
+        if pins.band:
             row = torch.arange(first, first + state.shape[2], device=states.device)[:, None]
-            pin |= row * per_q // max(per_q, per_k) == columns * per_k // max(per_q, per_k)
+            behind = row * per_q // max(per_q, per_k) - columns * per_k // max(per_q, per_k)
+            pin |= (behind >= 0) & (behind < pins.band)
         ranks[:, :, rows] = rank.masked_fill_(pin, RANKS - 1).masked_fill_(state == SKIP, 0)
         histogram.scatter_add_(2, rank.flatten(2), (rank > 0).long().flatten(2))
     return Ranking(ranks, histogram.int())

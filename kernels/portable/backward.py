@@ -8,6 +8,7 @@ from torch import Tensor
 from sparse_compile.kernels import pattern
 from sparse_compile.kernels.pattern import Problem, cdiv
 from sparse_compile.kernels.portable.forward import head_sizes, key_arguments, load_keys
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.lists import (
     PARTIAL,
     SUMMARY,
@@ -34,6 +35,7 @@ from sparse_compile.kernels.portable.tiles import (
 )
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "n_q"])
 def sparse_attn_backward_rows(out, d_out, lse, d_lse, stats, heads, n_q, DIM: tl.constexpr, WIDTH: tl.constexpr,
                               BLOCK_Q: tl.constexpr):  # fmt: skip
@@ -53,7 +55,7 @@ def row_statistics(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_
     batch, heads, n_q, dim = out.shape
     block = problem.block_size[0]
     stats = lse.new_empty(2, batch, heads, cdiv(n_q, block) * block).movedim(0, 3)
-    sparse_attn_backward_rows[(batch * heads * cdiv(n_q, block),)](
+    sparse_attn_backward_rows[batch * heads * cdiv(n_q, block)](
         *map(strided, (out, d_out, lse, d_lse, stats)), heads, n_q, dim, padded(dim), block, num_warps=8
     )
     return stats
@@ -65,6 +67,7 @@ def load_statistics(stats, b, h, rows):
     return tl.load(pointers), tl.load(pointers + stats.dim)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k"])
 def sparse_attn_backward_dq(
     q, d_out, stats, keys, summaries, mask, blocks, lists, dq, scale, heads, group, n_q, n_k,
@@ -96,6 +99,7 @@ def sparse_attn_backward_dq(
     store_rows(dq, b, h, rows, rows < n_q, dims, DIM, acc * scale)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["key_heads", "group", "n_q", "n_k"])
 def sparse_attn_backward_dkv(
     q, d_out, stats, k, v, mask, blocks, lists, dk, dv, scale, key_heads, group, n_q, n_k,
@@ -154,7 +158,7 @@ def query_gradient(problem: Problem, d_out: Tensor, stats: Tensor) -> Tensor:
     sizes = head_sizes(problem)
     settings = launch_settings(max(sizes))
     dq = torch.empty_like(problem.q)
-    sparse_attn_backward_dq[(batch * heads * cdiv(n_q, settings["HELD"]),)](
+    sparse_attn_backward_dq[batch * heads * cdiv(n_q, settings["HELD"])](
         *map(strided, (problem.q, d_out, stats)), *key_arguments(problem, prepare_keys(problem))[:2],
         mask_arguments(problem.mask), problem.blocks, build_lists(problem.blocks), strided(dq), problem.scale,
         heads, problem.group, n_q, problem.k.shape[2], *sizes, *problem.block_size, **settings,
@@ -173,7 +177,7 @@ def key_gradients(problem: Problem, d_out: Tensor, stats: Tensor, of_summaries: 
     sizes = head_sizes(problem)
     settings = launch_settings(max(sizes))
     dk, dv = torch.empty_like(k, dtype=dtype), torch.empty_like(v, dtype=dtype)
-    sparse_attn_backward_dkv[(batch * key_heads * cdiv(length, settings["HELD"]),)](
+    sparse_attn_backward_dkv[batch * key_heads * cdiv(length, settings["HELD"])](
         *map(strided, (problem.q, d_out, stats, k, v)), mask_arguments(problem.mask), problem.blocks,
         inverted_lists(problem, blocks), strided(dk), strided(dv), problem.scale, key_heads, problem.group,
         problem.q.shape[2], problem.k.shape[2], *sizes, *problem.block_size, **settings, OF_SUMMARIES=of_summaries,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sparse_compile.kernels import auto_spec
 from sparse_compile.kernels.pattern import cdiv
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.sample import SAMPLES, load_samples, moments, scatter
 from sparse_compile.kernels.portable.tiles import finite, flagged, load_rows, padded, place, scratch_dtype, strided
 
@@ -63,6 +64,7 @@ def _fit(own, own_real, own_side, own_mean, other, other_real, other_side, other
     tl.store(offsets + columns, tl.sum(own_mean[:, None] * w, 0), mask=mine)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k"])
 def sparse_attn_directions(q, k, real_queries, real_keys, bases, offsets, heads, group, n_q, n_k, DIM: tl.constexpr,
                            WIDTH: tl.constexpr, TILE: tl.constexpr):  # fmt: skip
@@ -81,6 +83,7 @@ def sparse_attn_directions(q, k, real_queries, real_keys, bases, offsets, heads,
              bases, offsets, dims, DIM, TILE)  # fmt: skip
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "length"])
 def sparse_attn_features(q, k, real_keys, bases, offsets, features, order, heads, length, DIM: tl.constexpr,
                          WIDTH: tl.constexpr, TILE: tl.constexpr):  # fmt: skip
@@ -108,7 +111,7 @@ def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str) -> tu
     group, n_q, width = q.shape[1] // heads, q.shape[2], padded(dim)
     bases = k.new_empty(batch, heads, 2, width, FEATURES.value)
     offsets = k.new_empty(batch, heads, FEATURES.value, dtype=torch.float32)
-    sparse_attn_directions[(batch * heads * 2,)](
+    sparse_attn_directions[batch * heads * 2](
         strided(q), strided(k), strided(real) if roles == "qk" else None, strided(real), bases, offsets,
         heads, group, n_q, n_k, dim, width, TILE=min(128, 8192 // width),
         num_warps=8, num_stages=2 if width <= 128 else 1,
@@ -116,7 +119,7 @@ def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str) -> tu
     length = n_k if "k" in roles else n_q
     features = k.new_empty(batch, heads, length, FEATURES.value, dtype=scratch_dtype(k))
     order = k.new_empty(batch, heads, length, dtype=torch.int32)
-    sparse_attn_features[(batch * heads * cdiv(length, 64),)](
+    sparse_attn_features[batch * heads * cdiv(length, 64)](
         strided(q[:, ::group]) if "q" in roles else None, strided(k) if "k" in roles else None, strided(real),
         bases, offsets, features, order, heads, length, dim, width, TILE=64,
     )  # fmt: skip

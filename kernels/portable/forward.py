@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_compile.kernels.pattern import Problem, cdiv
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.lists import (
     PARTIAL,
     SUMMARY,
@@ -107,6 +108,7 @@ def _attend(
     tl.store(address(lse, b, h, tokens), (top + tl.log2(total)) / LOG2E + offset * scale, mask=tokens >= 0)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "rows_to_check"])
 def sparse_attn_forward(
     q, q_order, keys, summaries, int8, mask, blocks, lists, out, lse, scale, heads, group, n_q, n_k, rows_to_check,
@@ -158,7 +160,7 @@ def launch(problem: Problem, prepared: Prepared, lists: Lists, out: Tensor, lse:
     sizes = head_sizes(problem)
     settings = launch_settings(max(sizes), problem.block_size[0])
     programs = batch * heads * cdiv(problem.query_slots, settings["TILE_Q"])
-    sparse_attn_forward[(cdiv(programs, REDO_ROWS.value) if redo else programs,)](
+    sparse_attn_forward[cdiv(programs, REDO_ROWS.value) if redo else programs](
         strided(problem.q), strided(problem.q_order), *key_arguments(problem, prepared), mask_arguments(problem.mask),
         problem.blocks, lists, strided(out), strided(lse), problem.scale, heads, problem.group, problem.query_slots,
         problem.k.shape[2], programs if redo else None, *sizes, *problem.block_size, **settings,

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_compile.kernels import pattern
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.tiles import address, place, strided
 
 SKIP = tl.constexpr(pattern.SKIP)
@@ -19,8 +20,13 @@ LOG_SUMMARY_TOKENS = tl.constexpr(4.1588830833596715)
 
 
 class Lists(NamedTuple):
-    entries: Tensor  # (rows, columns): a row's PARTIAL blocks, then its WHOLE ones
-    ends: Tensor  # (rows, 4): where those two runs end, the column after the last SUMMARY block, and a `redo_flag`
+    entries: Tensor  # (rows, columns): a row's PARTIAL blocks, then its WHOLE ones, of which any shared ones come last
+    ends: Tensor  # (rows, FIELDS)
+
+
+# The fields of `ends`: where the partial blocks end, and the unshared whole ones, and all the whole ones; the column
+# after the last SUMMARY block; and a flag, 0 at first, by which one kernel asks another to do the row again.
+PARTIAL_END, OWN_END, WHOLE_END, SUMMARY_END, REDO, FIELDS = map(tl.constexpr, range(6))
 
 
 class Walk(NamedTuple):
@@ -32,39 +38,52 @@ class Walk(NamedTuple):
     end: Any
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "rows", "columns", "row_stride", "column_stride"])
-def sparse_attn_lists(blocks, lists, heads, rows, columns, row_stride, column_stride, CHUNK: tl.constexpr):
+def sparse_attn_lists(blocks, lists, heads, rows, columns, row_stride, column_stride, PAIRED: tl.constexpr,
+                      CHUNK: tl.constexpr):  # fmt: skip
     row, b, h = place(rows, heads)
-    source = blocks + (b * heads + h) * rows * columns + row.to(tl.int64) * row_stride
-    index = lists.entries + tl.program_id(0).to(tl.int64) * columns
-    ends = lists.ends + tl.program_id(0).to(tl.int64) * 4
+    blocks += (b * heads + h) * rows * columns
+    own, partner = blocks + row.to(tl.int64) * row_stride, blocks + (row ^ 1).to(tl.int64) * row_stride
+    entries = lists.entries + tl.program_id(0).to(tl.int64) * columns
+    ends = lists.ends + tl.program_id(0).to(tl.int64) * FIELDS
     count, last_summary = 0, 0
-    for kind in tl.static_range(PARTIAL, WHOLE + 1):
-        for start in range(0, columns, CHUNK):
-            column = start + tl.arange(0, CHUNK)
-            state = tl.load(source + column.to(tl.int64) * column_stride, mask=column < columns, other=SKIP)
-            hit = (state == kind).to(tl.int32)
-            tl.store(index + count + tl.cumsum(hit, 0) - 1, column, mask=hit != 0)
-            count += tl.sum(hit, 0)
-            if kind == WHOLE:
-                last_summary = tl.maximum(last_summary, tl.max(tl.where(state == SUMMARY, column + 1, 0), 0))
-        tl.store(ends + kind - PARTIAL, count)
-    tl.store(ends + 2, last_summary)
-    tl.store(ends + 3, 0)
+    for field in tl.static_range(WHOLE_END + 1):
+        if PAIRED or field != WHOLE_END:
+            for start in range(0, columns, CHUNK):
+                column = start + tl.arange(0, CHUNK)
+                offsets, inside = column.to(tl.int64) * column_stride, column < columns
+                state = tl.load(own + offsets, mask=inside, other=SKIP)
+                hit = state == (PARTIAL if field == PARTIAL_END else WHOLE)
+                if PAIRED and field != PARTIAL_END:
+                    shared = tl.load(partner + offsets, mask=inside & ((row ^ 1) < rows), other=SKIP) == WHOLE
+                    hit &= shared if field == WHOLE_END else ~shared
+                tl.store(entries + count + tl.cumsum(hit.to(tl.int32), 0) - 1, column, mask=hit)
+                count += tl.sum(hit.to(tl.int32), 0)
+                if field == PARTIAL_END:
+                    last_summary = tl.maximum(last_summary, tl.max(tl.where(state == SUMMARY, column + 1, 0), 0))
+        tl.store(ends + field, count)
+    tl.store(ends + SUMMARY_END, last_summary)
+    tl.store(ends + REDO, 0)
 
 
-def build_lists(blocks: Tensor, inverted: bool = False) -> Lists:
-    """Lists of key blocks for each query block or, inverted, of query blocks for each key block."""
+def build_lists(blocks: Tensor, inverted: bool = False, paired: bool = False) -> Lists:
+    """Lists of key blocks for each query block or, inverted, of query blocks for each key block.
+
+    With `paired`, a block is shared if rows 2i and 2i + 1 both keep it whole.
+    """
     batch, heads, rows, columns = blocks.shape
     strides = (columns, 1)
     if inverted:
         rows, columns, strides = columns, rows, strides[::-1]
-    index = blocks.new_empty(batch * heads * rows, columns, dtype=torch.int16 if columns <= 2**15 else torch.int32)
-    lists = Lists(index, blocks.new_empty(len(index), 4, dtype=torch.int32))
-    sparse_attn_lists[(len(index),)](blocks, lists, heads, rows, columns, *strides, CHUNK=256, num_warps=1)
+    count = batch * heads * rows
+    entries = blocks.new_empty(count, columns, dtype=torch.int16 if columns <= 2**15 else torch.int32)
+    lists = Lists(entries, blocks.new_empty(count, FIELDS.value, dtype=torch.int32))
+    sparse_attn_lists[count](blocks, lists, heads, rows, columns, *strides, paired, CHUNK=256, num_warps=1)
     return lists
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "rows", "columns", "kept"])
 def sparse_attn_mark_index(index, counts, states, blocks, heads, rows, columns, kept, CHUNK: tl.constexpr):
     row, b, h = place(rows, heads)
@@ -85,24 +104,31 @@ def sparse_attn_mark_index(index, counts, states, blocks, heads, rows, columns, 
 def mark_index(index: Tensor, counts: Tensor | None, states: Tensor) -> Tensor:
     batch, heads, rows, kept = index.shape
     blocks = states.new_empty(batch, heads, rows, states.shape[3])
-    sparse_attn_mark_index[(batch * heads * rows,)](
+    sparse_attn_mark_index[batch * heads * rows](
         strided(index), strided(counts), strided(states), blocks, *blocks.shape[1:], kept, CHUNK=256, num_warps=2
     )
     return blocks
 
 
 @triton.jit
-def start_walk(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr):
-    ends = lists.ends + row * 4
-    summary = tl.load(ends + 1) * (BLOCK // TILE)
-    summary_tiles = (tl.load(ends + 2) * (BLOCK // SUMMARY_TOKENS) + TILE - 1) // TILE
-    return Walk(lists.entries + row * columns, tl.load(ends) * (BLOCK // TILE), summary, summary + summary_tiles)
+def start_walk(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr, LAST: tl.constexpr = WHOLE_END):
+    """With LAST = OWN_END the walk leaves out the shared blocks."""
+    ends = lists.ends + row * FIELDS
+    whole, summary = tl.load(ends + PARTIAL_END) * (BLOCK // TILE), tl.load(ends + LAST) * (BLOCK // TILE)
+    summary_tiles = (tl.load(ends + SUMMARY_END) * (BLOCK // SUMMARY_TOKENS) + TILE - 1) // TILE
+    return Walk(lists.entries + row * columns, whole, summary, summary + summary_tiles)
+
+
+@triton.jit
+def start_shared_walk(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr):
+    first = tl.load(lists.ends + row * FIELDS + OWN_END)
+    tiles = (tl.load(lists.ends + row * FIELDS + WHOLE_END) - first) * (BLOCK // TILE)
+    return Walk(lists.entries + row * columns + first, tiles * 0, tiles, tiles)
 
 
 @triton.jit
 def redo_flag(lists, row):
-    """The address of a number, 0 at first, by which one kernel asks another to do a row again."""
-    return lists.ends + row * 4 + 3
+    return lists.ends + row * FIELDS + REDO
 
 
 @triton.jit

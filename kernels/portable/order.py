@@ -8,11 +8,12 @@ from torch import Tensor
 from sparse_compile.kernels import auto_spec
 from sparse_compile.kernels.pattern import cdiv
 from sparse_compile.kernels.portable.features import FEATURES, describe_tokens
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.sample import scatter
 from sparse_compile.kernels.portable.tiles import address, place, strided
 
 WINDOW = tl.constexpr(auto_spec.WINDOW)
-POWER_STEPS = tl.constexpr(auto_spec.POWER_STEPS)
+SPLIT_STEPS = tl.constexpr(auto_spec.SPLIT_STEPS)
 HALVINGS = tl.constexpr((auto_spec.WINDOW // auto_spec.SUB_BLOCK).bit_length() - 1)
 SAMPLE = tl.constexpr(256)  # tokens of a long run that set its direction
 BINS = tl.constexpr(64)  # places along a direction, for each class of token; tokens in one bin keep their order
@@ -27,18 +28,18 @@ def _load_features(features, tokens, real):
 
 @triton.jit
 def _main_direction(y, real):
-    """Each run's mean, and its top principal direction, scaled so that most tokens project into [-1, 1]."""
+    """Each run's mean, and the line between the means of its halves, scaled so that most tokens project into [-1, 1]."""
     count = tl.maximum(tl.sum(real.to(tl.float32), 1), 1.0)[:, None]
     mean = tl.sum(y, 1) / count
     y = tl.where(real[:, :, None], y - mean[:, None, :], 0)
     distance = tl.sum(y * y, 2)
-    along = (distance == tl.max(distance, 1)[:, None]).to(tl.float32)  # start from the farthest token
-    along *= tl.arange(1, y.shape[1] + 1)[None, :]  # opposite tokens that tie must not cancel
-    direction = mean
-    for _ in range(POWER_STEPS + 1):
-        direction = tl.sum(y * along[:, :, None], 1)
-        direction /= tl.max(tl.abs(direction), 1)[:, None] + 1e-30
+    # Start from the farthest token. The weights keep opposite tokens that tie from cancelling.
+    side = tl.where(distance == tl.max(distance, 1)[:, None], tl.arange(1, y.shape[1] + 1)[None, :], 0).to(tl.float32)
+    direction, along = mean, side
+    for _ in range(SPLIT_STEPS + 1):
+        direction = tl.sum(y * side[:, :, None], 1)
         along = tl.sum(y * direction[:, None, :], 2)
+        side = tl.where(along > 0, 1.0, -1.0)
     return mean, direction / (2.5 * tl.sum(tl.abs(along), 1)[:, None] / count + 1e-30)
 
 
@@ -63,6 +64,7 @@ def _destinations(bins, positions, left, cut, quota, lower_before, tied_before):
     return tl.where(goes_left, went_left, left + positions - went_left), flags
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "length", "level"])
 def sparse_attn_split_runs(features, classes, source, target, all_bins, heads, length, level, TILE: tl.constexpr,
                            MOVE: tl.constexpr, STAGES: tl.constexpr):  # fmt: skip
@@ -123,6 +125,7 @@ def _halve(features, classes, order, b, h, size, RUNS: tl.constexpr):
     tl.debug_barrier()
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "length"])
 def sparse_attn_split_windows(features, classes, order, heads, length):
     """The rest of the tree, in place: a program halves one window again and again, down to sub-blocks."""
@@ -144,10 +147,10 @@ def content_order(q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | N
     )
     for level in range((windows - 1).bit_length()):
         tile, move, stages, warps = (1024, 4096, 3, 8) if length >> level > 4096 else (512, 512, 2, 4)
-        sparse_attn_split_runs[((batch * heads) << level,)](
+        sparse_attn_split_runs[(batch * heads) << level](
             features, classes_argument, order, spare, bins, heads, length, level,
             tile, move, stages, num_warps=warps,
         )  # fmt: skip
         order, spare = spare, order
-    sparse_attn_split_windows[(batch * heads * windows,)](features, classes_argument, order, heads, length)
+    sparse_attn_split_windows[batch * heads * windows](features, classes_argument, order, heads, length)
     return order

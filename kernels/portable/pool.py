@@ -8,6 +8,7 @@ from torch import Tensor
 from sparse_compile.kernels import auto_spec, pattern
 from sparse_compile.kernels.auto_spec import Pooled
 from sparse_compile.kernels.pattern import cdiv
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.lists import SUMMARY_TOKENS
 from sparse_compile.kernels.portable.sample import sample_moments
 from sparse_compile.kernels.portable.tiles import (
@@ -31,6 +32,7 @@ SPAN = tl.constexpr(128)  # tokens to a program
 SUBS = tl.constexpr(SPAN.value // auto_spec.SUB_BLOCK)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "group", "length"])
 def sparse_attn_pool_queries(q, order, means, heads, group, length, DIM: tl.constexpr, WIDTH: tl.constexpr):
     span, b, h = place(tl.cdiv(length, SPAN), heads)
@@ -52,6 +54,7 @@ def _store_summaries(summaries, b, h, span, length, sums, dims, DIM: tl.constexp
     store_rows(summaries, b, h, rows, rows < length // SUMMARY_TOKENS, dims, DIM, tl.where(finite(mean), mean, 0))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "group", "length"])
 def sparse_attn_pool_keys(
     k, v, order, real_keys, powers, ordered_k, ordered_v, summary_k, summary_v, means, log_masses, log_stakes,
@@ -104,7 +107,7 @@ def sparse_attn_pool_keys(
 def pool_queries(q: Tensor, order: Tensor | None, group: int) -> Tensor:
     batch, heads, length, dim = q.shape
     means = q.new_empty(batch, heads, cdiv(length, auto_spec.SUB_BLOCK), padded(dim), dtype=scratch_dtype(q))
-    sparse_attn_pool_queries[(batch * heads * cdiv(length, SPAN.value),)](
+    sparse_attn_pool_queries[batch * heads * cdiv(length, SPAN.value)](
         strided(q), strided(order), strided(means), heads, group, length, dim, padded(dim), num_warps=padded(dim) // 32
     )
     return means
@@ -120,7 +123,7 @@ def pool_keys(
     means = k.new_empty(batch, heads, subs, width, dtype=scratch_dtype(k))
     logs = k.new_empty(2, batch, heads, cdiv(subs, 16) * 16, dtype=torch.float32)[..., :subs].unbind()  # aligned rows
     pinned = k.new_empty(batch, heads, cdiv(length, block), dtype=torch.uint8)
-    sparse_attn_pool_keys[(batch * heads * cdiv(length, SPAN.value),)](
+    sparse_attn_pool_keys[batch * heads * cdiv(length, SPAN.value)](
         *map(strided, (k, v, order, real)), sample_moments(q)[1],
         *map(strided, (ordered_k, ordered_v, summary_k, summary_v, means, *logs)), pinned,
         scale, heads, q.shape[1] // heads, length, dim, v.shape[3], width, padded(v.shape[3]), block,

@@ -13,8 +13,10 @@ from sparse_compile.kernels import auto_spec
 from sparse_compile.kernels.auto_spec import Ranking
 from sparse_compile.kernels.pattern import Problem, cdiv
 from sparse_compile.kernels.portable.forward import head_sizes
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.lists import SUMMARY_TOKENS
 from sparse_compile.kernels.portable.rank import RANKS, fine_ranks, thresholds
+from sparse_compile.kernels.portable.sample import scatter
 from sparse_compile.kernels.portable.tiles import (
     LOG2E,
     NO_MAXIMUM,
@@ -31,6 +33,7 @@ from sparse_compile.kernels.portable.tiles import (
 
 PROBES = tl.constexpr(auto_spec.PROBES)
 LEVELS = tl.constexpr(auto_spec.LEVELS)
+CAUTION = tl.constexpr(auto_spec.CAUTION)
 LEAST_WEIGHT = tl.constexpr(auto_spec.LEAST_WEIGHT)
 SHARD = tl.constexpr(16)  # key blocks to a program
 CHUNK = tl.constexpr(64)
@@ -38,9 +41,10 @@ CHUNK = tl.constexpr(64)
 
 @triton.jit
 def _probe_rows(probes, n_q):
-    return (2 * probes + 1) * n_q // (2 * PROBES)
+    return ((probes * 65536 + scatter(probes + 1)) * n_q // (PROBES * 65536)).to(tl.int32)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k"])
 def sparse_attn_probe_blocks(
     q, q_order, k, v, mask, losses, loss_weights, sums, sum_weights, scale, heads, group, n_q, n_k,
@@ -90,6 +94,7 @@ def _load_records(vectors, weights, first, start, count, dims, COUNT: tl.constex
     return rows, tl.load(pair, i < count, 0.0), tl.load(pair + 1, i < count, NO_MAXIMUM)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "n_q", "blocks"])
 def sparse_attn_probe_errors(ranks, histogram, shares, losses, loss_weights, sums, sum_weights, errors, norms,
                              heads, n_q, blocks, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr):  # fmt: skip
@@ -126,13 +131,17 @@ def sparse_attn_probe_errors(ranks, histogram, shares, losses, loss_weights, sum
     tl.store(norms + record, tl.sum(exact * exact, 0))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads"])
 def sparse_attn_choose(shares, errors, norms, chosen, estimates, target, heads):
     _, b, h = place(1, heads)
     records, levels = (b * heads + h) * PROBES + tl.arange(0, PROBES), tl.arange(0, LEVELS)
-    squares = tl.sum(tl.load(errors + records[:, None] * LEVELS + levels[None, :]), 0)
-    error = tl.sqrt(squares / (tl.sum(tl.load(norms + records), 0) + 1e-30))
-    level = tl.minimum(tl.max(tl.where(error <= target, 0, levels + 1), 0), LEVELS - 1)
+    squares = tl.load(errors + records[:, None] * LEVELS + levels[None, :]) / (
+        tl.sum(tl.load(norms + records), 0) + 1e-30
+    )
+    error, deviations = tl.sqrt(tl.sum(squares, 0)), squares - tl.sum(squares, 0)[None, :] / PROBES
+    bound = tl.sqrt(tl.sum(squares, 0) + CAUTION * tl.sqrt(tl.sum(deviations * deviations, 0)))
+    level = tl.minimum(tl.max(tl.where(bound <= target, 0, levels + 1), 0), LEVELS - 1)
     tl.store(chosen + tl.program_id(0), tl.load(address(shares, b, h, level)))
     tl.store(estimates + tl.program_id(0), tl.sum(tl.where(levels == level, error, 0), 0))
 
@@ -148,15 +157,15 @@ def choose_share(problem: Problem, ranking: Ranking, shares: Tensor, target: flo
     losses = empty(records, blocks, width, dtype=scratch_dtype(problem.q))
     found = (losses, empty(records, blocks, 2), empty(records, shards, width), empty(records, shards, 2))
     rows, stages = (32, 1) if max(sizes) > 128 else (64, 2)
-    sparse_attn_probe_blocks[(records // rows * shards,)](
+    sparse_attn_probe_blocks[records // rows * shards](
         *map(strided, (problem.q, problem.q_order, problem.k, problem.v)), mask_arguments(problem.mask), *found,
         problem.scale, heads, problem.group, n_q, problem.k.shape[2], *sizes, problem.block_size[1], rows,
         num_stages=stages,
     )  # fmt: skip
     errors, norms = empty(records, auto_spec.LEVELS), empty(records)
-    sparse_attn_probe_errors[(records,)](
+    sparse_attn_probe_errors[records](
         *ranking, strided(shares), *found, errors, norms, heads, n_q, blocks, width, problem.block_size[0], num_stages=2
     )
     chosen, estimates = empty(batch, heads), empty(batch, heads)
-    sparse_attn_choose[(batch * heads,)](strided(shares), errors, norms, chosen, estimates, target, heads)
+    sparse_attn_choose[batch * heads](strided(shares), errors, norms, chosen, estimates, target, heads)
     return chosen, estimates

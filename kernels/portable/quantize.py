@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_compile.kernels.pattern import Problem, cdiv
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.sample import sample_moments
 from sparse_compile.kernels.portable.tiles import flagged, load_rows, padded, place, store_rows, strided, to_int8
 
@@ -21,6 +22,7 @@ class Int8(NamedTuple):
 Prepared = tuple[Tensor, Tensor | None, Int8 | None]  # the keys and summary keys, in INT8 if that is asked for
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "length"])
 def sparse_attn_quantize(k, real_keys, centre, rounded, steps, heads, length, DIM: tl.constexpr, WIDTH: tl.constexpr,
                          BLOCK: tl.constexpr):  # fmt: skip
@@ -52,7 +54,7 @@ def _quantize(k: Tensor, real: Tensor | None, centre: Tensor, block: int) -> tup
     batch, heads, length, dim = k.shape
     rounded = k.new_empty(batch, heads, length, padded(dim), dtype=torch.int8)
     steps = k.new_empty(batch, heads, cdiv(length, block), dtype=torch.float32)
-    sparse_attn_quantize[(steps.numel(),)](
+    sparse_attn_quantize[steps.numel()](
         strided(k), strided(real), centre, strided(rounded), steps, heads, length, dim, padded(dim), block, num_warps=8
     )
     return rounded, steps

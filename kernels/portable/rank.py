@@ -8,6 +8,7 @@ from torch import Tensor
 from sparse_compile.kernels import auto_spec
 from sparse_compile.kernels.auto_spec import Pins, Pooled, Ranking
 from sparse_compile.kernels.pattern import cdiv
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.lists import PARTIAL, SKIP, SUMMARY
 from sparse_compile.kernels.portable.sample import scatter
 from sparse_compile.kernels.portable.tiles import (
@@ -41,11 +42,12 @@ def _load_keys(means, logs, b, h, subs, k_subs, WIDTH: tl.constexpr):
     return keys, tl.load(address(logs, b, h, subs), mask=subs < k_subs, other=-float("inf"))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "group", "q_subs", "k_subs"])
 def sparse_attn_rank(
     query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram, scale,
     heads, group, q_subs, k_subs, WIDTH: tl.constexpr, PER_Q: tl.constexpr, PER_K: tl.constexpr,
-    BY_ROW: tl.constexpr, DIAGONAL: tl.constexpr,
+    BY_ROW: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
     """One pass finds each query sub-block's softmax total, and a second sums the scores into blocks."""
     tile, b, h = place(tl.cdiv(q_subs, TILE), heads)
@@ -71,7 +73,7 @@ def sparse_attn_rank(
         for sub in range(PER_K):  # the same sub-block of 64 blocks, so that a block's sum stays in one thread
             keys, log_stake = _load_keys(means, log_stakes, b, key_head, blocks * PER_K + sub, k_subs, WIDTH)
             scores += tl.exp2(tl.dot(keys, queries.T) * (scale * LOG2E) + log_stake[:, None] - log_total[None, :])
-        score = tl.sum(scores.reshape(TILE, TILE // PER_Q, PER_Q), 2)
+        score = tl.sqrt(tl.sum((scores * scores).reshape(TILE, TILE // PER_Q, PER_Q), 2))
         rank = tl.log2(tl.where(score == score, score, 0)) * RANKS_PER_OCTAVE + RANK_OF_ONE
         rank = tl.minimum(tl.maximum(rank, 1), RANKS - 2).to(tl.int32)
 
@@ -80,9 +82,10 @@ def sparse_attn_rank(
         pin = (state == PARTIAL) | flagged(pinned_keys, b, key_head, columns, columns < column_count)
         if pinned_queries is not None:
             pin |= flagged(pinned_queries, b, key_head, block_rows, block_rows < row_count)
-        if DIAGONAL:
+        if BAND > 0:
             COARSE: tl.constexpr = max(PER_Q, PER_K)
-            pin |= block_rows * PER_Q // COARSE == columns * PER_K // COARSE
+            behind = block_rows * PER_Q // COARSE - columns * PER_K // COARSE
+            pin |= (behind >= 0) & (behind < BAND)
         rank = tl.where(state == SKIP, 0, tl.where(pin, RANKS - 1, rank))
         places = ((b * heads + h) * row_count + block_rows) * column_count + columns
         tl.store(ranks + places, rank, mask=(block_rows < row_count) & (columns < column_count))
@@ -104,6 +107,7 @@ def fine_ranks(ranks, row, columns):
     return ranks + scatter(row * ROW_STEP + columns) // 64 / 1024
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "rows", "columns"])
 def sparse_attn_keep(ranks, histogram, states, shares, heads, rows, columns, CHUNK: tl.constexpr):
     row, b, h = place(rows, heads)
@@ -126,17 +130,17 @@ def rank_blocks(
     per_q, per_k = (size // auto_spec.SUB_BLOCK for size in block_size)
     ranks = states.new_empty(batch, heads, cdiv(q_subs, per_q), cdiv(k_subs, per_k))
     histogram = states.new_zeros(batch, heads, auto_spec.RANKS, dtype=torch.int32)
-    sparse_attn_rank[(batch * heads * cdiv(q_subs, TILE.value),)](
+    sparse_attn_rank[batch * heads * cdiv(q_subs, TILE.value)](
         *map(strided, (query_means, keys.means, keys.log_masses, keys.log_stakes, states, pins.keys, pins.queries)),
         ranks, histogram, scale, heads, heads // key_heads, q_subs, k_subs, width, per_q, per_k,
-        states.shape[2] > 1, pins.diagonal, num_stages=3 if width <= 128 else 1,
+        states.shape[2] > 1, pins.band, num_stages=3 if width <= 128 else 1,
     )  # fmt: skip
     return Ranking(ranks, histogram)
 
 
 def keep_best(ranking: Ranking, states: Tensor, shares: Tensor) -> Tensor:
     ranks = ranking.ranks
-    sparse_attn_keep[(ranks.shape[:3].numel(),)](
+    sparse_attn_keep[ranks.shape[:3].numel()](
         *ranking, strided(states), strided(shares), *ranks.shape[1:], CHUNK=256, num_warps=1
     )
     return ranks

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_compile.kernels import auto_spec
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.tiles import finite, flagged, load_rows, padded, place, strided
 
 SAMPLES = tl.constexpr(auto_spec.SAMPLES)
@@ -38,6 +39,7 @@ def moments(x, real_tokens, b, h, length, dims, DIM: tl.constexpr, TILE: tl.cons
     return total / tl.maximum(count, 1), squares / tl.maximum(count, 1)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "length"])
 def sparse_attn_moments(x, real_tokens, means, powers, heads, length, DIM: tl.constexpr, WIDTH: tl.constexpr):
     _, b, h = place(1, heads)
@@ -51,7 +53,7 @@ def sample_moments(x: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tenso
     """Each channel's mean and mean square: fp32 (batch, heads, padded dim)."""
     batch, heads, length, dim = x.shape
     means, powers = (x.new_empty(batch, heads, padded(dim), dtype=torch.float32) for _ in range(2))
-    sparse_attn_moments[(batch * heads,)](
+    sparse_attn_moments[batch * heads](
         strided(x), strided(real), means, powers, heads, length, dim, padded(dim), num_warps=8
     )
     return means, powers

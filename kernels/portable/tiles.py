@@ -40,8 +40,10 @@ def strided(x: Tensor | None) -> Strided | None:
     """Dimensions of size 1 get stride 0, so they broadcast."""
     if x is None:
         return None
-    strides = [0 if size == 1 else stride for size, stride in zip(x.shape, x.stride())]
-    return Strided(x.view(torch.uint8) if x.dtype == torch.bool else x, *strides, *[0] * (4 - x.dim()))
+    shape, strides = x.shape, x.stride()
+    if 1 in shape:
+        strides = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])
+    return Strided(x.view(torch.uint8) if x.dtype is torch.bool else x, *(*strides, 0, 0)[:4])
 
 
 def mask_arguments(mask: Mask) -> MaskArguments:
@@ -117,19 +119,37 @@ def finite(x):
 
 
 @triton.jit
-def apply_mask(s, mask, b, h, rows, columns, n_q, n_k, scale):
-    """Mask the unscaled products `s`. `rows` and `columns` broadcast to its shape, either way round."""
-    visible = columns < n_k
-    if mask.keys is not None:
-        value = tl.load(address(mask.keys, b, h, columns * 0) + columns.to(tl.int64) * mask.keys.dim, visible, 0)
+def _key_values(mask, b, h, columns, n_k):
+    return tl.load(address(mask.keys, b, h, columns * 0) + columns.to(tl.int64) * mask.keys.dim, columns < n_k, 0)
+
+
+@triton.jit
+def visible_keys(mask, b, h, columns, n_k):
+    """The part of a boolean mask that all rows share."""
+    if mask.keys is not None and mask.floor is None:
+        return _key_values(mask, b, h, columns, n_k) != 0
+    else:
+        return columns < n_k
+
+
+@triton.jit
+def apply_mask(s, mask, b, h, rows, columns, n_q, n_k, scale, visible=None):
+    """Mask the unscaled products `s`. `rows` and `columns` broadcast to its shape, either way round.
+
+    `visible` is `visible_keys`, where the caller has loaded it ahead.
+    """
+    if visible is None:
+        visible = visible_keys(mask, b, h, columns, n_k)
     if mask.pairs is not None:
         pointers = address(mask.pairs, b, h, rows) + columns.to(tl.int64) * mask.pairs.dim
         value = tl.load(pointers, visible & (rows < n_q), 0)
+        if mask.floor is None:
+            visible = visible & (value != 0)
     if mask.floor is not None:
+        if mask.keys is not None:
+            value = _key_values(mask, b, h, columns, n_k)
         floor = tl.load(address(mask.floor, b, h, rows), rows < n_q, 0.0)
         s = ((s * scale + value.to(tl.float32)) - floor) * (1 / scale)
-    elif mask.keys is not None or mask.pairs is not None:
-        visible = visible & (value != 0)
     for rule in tl.static_range(mask.rules):
         label = tl.load(address(mask.labels, b, h, columns * 0 + rule) + columns * mask.labels.dim, columns < n_k, 0)
         bounds = address(mask.bounds, b, h, rows) + 2 * rule * mask.bounds.dim

@@ -6,11 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from sparse_compile.kernels.pattern import cdiv
+from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.tiles import address, place, strided
 
 TILE = tl.constexpr(64)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "n_visual", "n_kept", "n_text"])
 def sparse_attn_token_scores(visual, text, kept, scores, scale, heads, n_visual, n_kept, n_text, width):
     text_tiles = tl.cdiv(n_text, TILE)
@@ -33,7 +35,7 @@ def token_scores(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Te
     batch, heads, n_text, width = text.shape
     n_kept = kept.shape[2]
     scores = torch.empty(batch, heads, n_kept, n_text, dtype=text.dtype, device=text.device)
-    sparse_attn_token_scores[(batch * heads * cdiv(n_kept, TILE.value) * cdiv(n_text, TILE.value),)](
+    sparse_attn_token_scores[batch * heads * cdiv(n_kept, TILE.value) * cdiv(n_text, TILE.value)](
         *map(strided, (visual, text, kept, scores)), scale, heads, visual.shape[2], n_kept, n_text, width
     )
     return scores
