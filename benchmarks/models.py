@@ -4,7 +4,6 @@ import argparse
 import copy
 import functools
 import statistics
-import time
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 import sparse_compile as sc
 from benchmarks.inputs import DINOV2, cosine, photograph
-from benchmarks.timing import chosen_cases, milliseconds, print_machine, print_ratios, synchronize
+from benchmarks.timing import chosen_cases, milliseconds, print_machine, print_ratios
 
 WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
 WAN_14B = {"num_attention_heads": 40, "ffn_dim": 13824, "num_layers": 40}
@@ -90,15 +89,12 @@ def wan_pipeline(arguments: argparse.Namespace) -> None:
             num_inference_steps=steps, output_type="latent",
         ).frames  # fmt: skip
 
-    times = {}
-    for name, refresh in (("afresh", 1), ("reusing the order", 4)):
-        with sc.compile_pipeline(pipe, dense_steps=0, refresh_steps=refresh, keep=0.125):
-            generate(2)
-            synchronize()
-            start = time.perf_counter()
-            generate(20)
-            synchronize()
-            times[name] = 1e3 * (time.perf_counter() - start)
+    def sparse(refresh_steps: int) -> Tensor:
+        sc.compile_pipeline(pipe, dense_steps=0, refresh_steps=refresh_steps, keep=0.125)
+        return generate(20)
+
+    calls = {"afresh": functools.partial(sparse, 1), "reusing the order": functools.partial(sparse, 4)}
+    times = milliseconds(calls, turns=2)
     print_ratios("Wan 1.3B, 20 steps, auto, keep 0.125", times)
 
 

@@ -24,7 +24,7 @@ def backward(
     if not q.numel() or not k.numel():
         return [torch.zeros_like(x) for x in (q, k, v)]
     # Where SDPA ran the forward pass it is done again, with every block. Reading `lse` syncs, so that comes last.
-    if is_short(request) or (steps.Run.any_went_dense and lse.isposinf().all()):
+    if is_short(request) or (steps.Step.any_went_dense and lse.isposinf().all()):
         problem, k_order, out, lse = request.problem(request.states(request.mask)), None, out.clone(), lse.clone()
         paths.forward(problem, out, lse)
     else:

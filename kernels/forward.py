@@ -13,8 +13,7 @@ from sparse_compile.kernels.methods.request import Plan, Request
 from sparse_compile.kernels.methods.tiling import block_count
 from sparse_compile.kernels.pattern import cdiv
 from sparse_compile.kernels.settings import Settings, TiledSpan
-
-Memories = dict[tuple[int, int], dict[str, Tensor]]  # what each chunk carries from one step to the next
+from sparse_compile.kernels.steps import Memories
 
 
 def empty_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

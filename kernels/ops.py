@@ -32,22 +32,24 @@ def attention(
     settings: str,
     grid: Sequence[int] | None = None,
     module: str = "",
-    layer: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Select blocks and attend to them. Returns the output, then what the backward pass needs.
 
-    `mask`, `labels` and `bounds` are the parts of a `Mask`, `grid` is one read from the graph, `module` names the
-    call in records, and `layer` is a CPU number that tells apart the layers which share this graph.
+    `mask`, `labels` and `bounds` are the parts of a `Mask`, `grid` is one read from the graph, and `module`
+    names the call in records.
     """
     with _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid) as request:
         out, lse = forward.empty_output(query, value)
         memories = None
-        if run := steps.current.get():
-            number = None if layer is None else int(layer)
-            if reason := run.reason_to_stay_dense(number):
+        if step := steps.current.get():
+            if query.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("a CUDA graph cannot follow denoising steps: capture outside Steps, or use no graph")
+            module = step.path(module)
+            if reason := step.reason_to_stay_dense(module):
                 return out, lse, *forward.stay_dense(request, out, lse, module, reason)
-            if number is not None or module:
-                memories = run.memories((number, module, settings, query.shape, key.shape, query.device))
+            if query.shape[2] == key.shape[2]:
+                request.settings = dataclasses.replace(request.settings, **step.overrides.get(key.shape[2], {}))
+            memories = step.memories(module, (request.settings, query.shape, key.shape, query.device))
         return out, lse, *forward.forward(request, out, lse, module, memories)
 
 
@@ -125,14 +127,6 @@ def token_scores(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Te
 @token_scores.register_fake
 def _(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Tensor:
     return text.new_empty(*text.shape[:2], kept.shape[2], text.shape[2])
-
-
-@torch.library.custom_op("sparse_attn::mark_layer", mutates_args=())
-def mark_layer(layer: Tensor) -> None:
-    """Does nothing. It puts a layer's number into the graph, where the pass hands it to the attention that follows."""
-
-
-mark_layer.register_fake(lambda layer: None)
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

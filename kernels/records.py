@@ -30,6 +30,11 @@ class Call:
     head_error: Tensor | None = dataclasses.field(default=None, repr=False)  # against dense, with `verify`
     kept_map: Tensor | None = dataclasses.field(default=None, repr=False)  # of the first head, with `verify`
 
+    @property
+    def error(self) -> float | None:
+        """The mean of `head_error`."""
+        return 0.0 if not self.sparse else None if self.head_error is None else float(self.head_error.mean())
+
 
 @dataclasses.dataclass(eq=False)
 class Log:

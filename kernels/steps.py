@@ -1,69 +1,84 @@
 """What the ops carry from one denoising step to the next. It lives on the host, so using it never recompiles."""
 
-import contextlib
+import collections
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from sparse_compile.kernels.forward import Memories
+from torch import Tensor
 
-LIFETIMES = {"q_order": 4, "k_order": 4, "shares": 2, "history": 2}  # steps for which a result is used, its own too
+Memories = dict[tuple[int, int], dict[str, Tensor]]  # for each chunk of one call
+
+SHARE_STEPS = 2  # a density is measured, and then trusted for one more step
 
 
 @dataclasses.dataclass
 class _Entry:
     step: int
-    before: Memories  # what the step started from, in case the call is repeated
+    before: Memories  # what the step started from, in case it is run again
     after: Memories
     born: dict[str, int]  # the step that made each item of `before`
 
 
 @dataclasses.dataclass
-class Run:
-    """One generation."""
+class State:
+    """One generation's results, by call and guidance branch."""
 
-    any_went_dense: ClassVar[bool] = False  # in this process
-
-    dense_layers: frozenset[int] = frozenset()
-    lifetimes: dict[str, int] = dataclasses.field(default_factory=LIFETIMES.copy)
-    step: int = 0
-    branch: Hashable = None
-    dense: bool = False
+    refresh_steps: int
     entries: dict[Hashable, _Entry] = dataclasses.field(default_factory=dict)
 
-    def reason_to_stay_dense(self, layer: int | None) -> str | None:
-        if not self.dense and layer not in self.dense_layers:
-            return None
-        Run.any_went_dense = True
-        return f"step {self.step} is one of the dense steps" if self.dense else "its layer is one of dense_layers"
-
-    def memories(self, key: Hashable) -> Memories:
+    def memories(self, key: Hashable, step: int) -> Memories:
         """What is still fresh for the call named by `key`. The call adds its own results to it."""
-        entry = self.entries.get((key, self.branch))
-        if entry is None or entry.step > self.step:
+        entry = self.entries.get(key)
+        if entry is None:
             before, born = {}, {}
-        elif entry.step == self.step:
+        elif entry.step == step:
             before, born = entry.before, entry.born
         else:
-            made = {name: entry.born.get(name, entry.step) for name in self.lifetimes} | {"history": entry.step}
-            fresh = {name for name, step in made.items() if self.step - step < self.lifetimes[name]}
-            if "k_order" not in fresh and any("k_order" in memory for memory in entry.after.values()):
-                fresh.discard("shares")  # a density holds only for the order that it was measured in
+            order_age, share_age = (step - entry.born.get(name, entry.step) for name in ("k_order", "shares"))
+            fresh = {"history"} if step == entry.step + 1 else set()
+            if order_age < self.refresh_steps:  # a density holds only for the order that it was measured in
+                fresh |= {"q_order", "k_order", *(["shares"] if share_age < SHARE_STEPS else [])}
             before = {chunk: {n: x for n, x in memory.items() if n in fresh} for chunk, memory in entry.after.items()}
-            born = {name: made[name] for memory in before.values() for name in memory}
+            born = {name: entry.born.get(name, entry.step) for memory in before.values() for name in memory}
         after = {chunk: dict(memory) for chunk, memory in before.items()}
-        self.entries[key, self.branch] = _Entry(self.step, before, after, born)
+        self.entries[key] = _Entry(step, before, after, born)
         return after
 
 
-current: ContextVar[Run | None] = ContextVar("sparse_attn_run", default=None)
+@dataclasses.dataclass
+class Step:
+    """One run of the model."""
+
+    any_went_dense: ClassVar[bool] = False  # in this process
+
+    state: State
+    index: int
+    branch: Hashable
+    reason: str | None  # why the whole step is dense
+    is_last: bool
+    block: str = ""  # the path of the separately compiled block that is running
+    layer_reason: Callable[[str], str | None] = lambda path: None  # why a module stays dense
+    overrides: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)  # of settings, by token count
+    calls: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def path(self, module: str) -> str:
+        return ".".join(filter(None, (self.block, module)))
+
+    def reason_to_stay_dense(self, path: str) -> str | None:
+        reason = self.reason or self.layer_reason(path)
+        Step.any_went_dense |= reason is not None
+        return reason
+
+    def memories(self, path: str, signature: Hashable) -> Memories:
+        """Layers that share a graph and a path are told apart by the order in which they run."""
+        self.calls[path] += 1
+        key = (path, self.calls[path], self.branch, signature)
+        found = self.state.memories(key, self.index)
+        if self.is_last:
+            del self.state.entries[key]
+        return found
 
 
-@contextlib.contextmanager
-def running(run: Run) -> Iterator[None]:
-    token = current.set(run)
-    try:
-        yield
-    finally:
-        current.reset(token)
+current: ContextVar[Step | None] = ContextVar("sparse_attn_step", default=None)

@@ -22,7 +22,6 @@ def sparse_attention(
     settings: str,
     grid: Sequence[Any] | None = None,
     module: str = "",
-    layer: Tensor | None = None,
 ) -> Tensor:
     """Takes any number of batch dimensions, broadcast as SDPA would, and fewer heads in `key` and `value`."""
     rank = max(x.dim() for x in (query, key, value))
@@ -36,7 +35,7 @@ def sparse_attention(
         if rank > 4:
             mask = _four_dimensional(mask, batch, mask.shape[-3])
     labels, bounds = rules or (None, None)
-    out = ops.attention(q, k, v, mask, labels, bounds, scale, is_causal, settings, grid, module, layer)[0]
+    out = ops.attention(q, k, v, mask, labels, bounds, scale, is_causal, settings, grid, module)[0]
     if rank > 4:
         return out.unflatten(0, batch)
     for _ in range(4 - rank):

@@ -11,7 +11,7 @@ from torch.fx import Node
 from sparse_compile.kernels.settings import TILED_PRESETS, Settings
 from sparse_compile.passes import decide, graph, grids, mask_factors, sharded
 from sparse_compile.passes.biases import is_bias
-from sparse_compile.passes.graph import name, same, value
+from sparse_compile.passes.graph import same, value
 from sparse_compile.passes.grouped_heads import unrepeated
 from sparse_compile.passes.lower import laid_out_like, sparse_attention
 from sparse_compile.passes.site import Attention, Site, module_path
@@ -37,7 +37,7 @@ def replace_attention(node: Node, call: Attention, settings: Settings, inputs: M
 
     constants = (fake.scale, fake.is_causal, result.dtype, settings.encode())
     if is_sharded:  # DTensor's own tracing happens later, in AOTAutograd
-        arguments = (call.query, call.key, call.value, mask, None, *constants, None, module, _layer(node))
+        arguments = (call.query, call.key, call.value, mask, None, *constants, None, module)
         node.op, node.target, node.args, node.kwargs = "call_function", sharded.sharded_attention, arguments, {}
     else:
         _insert_op(node, call, factors, source, constants)
@@ -54,7 +54,7 @@ def _insert_op(
     key, val, repeats = unrepeated(call.key, call.value, node)
     result, module = value(node), module_path(node)
 
-    def lowered(q: Tensor, k: Tensor, v: Tensor, mask: Any, parts: Any, grid: Any, layer: Tensor | None) -> Tensor:
+    def lowered(q: Tensor, k: Tensor, v: Tensor, mask: Any, parts: Any, grid: Any) -> Tensor:
         if repeats:
             k, v = (x.squeeze(2) if x.dim() == 5 else x for x in (k, v))
         rows = rules = None
@@ -62,19 +62,11 @@ def _insert_op(
             mask, rows, rules = mask_factors.assemble(*parts, q, k)  # type: ignore[call-arg]
         scale, is_causal, dtype, text = constants
         grid = grid and grids.read_grid(*grid)
-        out = sparse_attention(q, k, v, mask, rules, scale, is_causal, dtype, text, grid, module, layer)
+        out = sparse_attention(q, k, v, mask, rules, scale, is_causal, dtype, text, grid, module)
         return laid_out_like(out if rows is None else torch.where(rows, out, torch.zeros_like(out)), result)
 
     mask, parts = (None, (factors.keys, factors.rows, factors.rules)) if factors else (call.attn_mask, None)
-    out, _ = graph.inline(lowered, (call.query, key, val, mask, parts, source and tuple(source), _layer(node)), node)
+    out, _ = graph.inline(lowered, (call.query, key, val, mask, parts, source and tuple(source)), node)
     assert same(value(out).shape, result.shape)
     graph.replace(node, out)
     graph.erase_unused(repeats + (factors.visited if factors else []))
-
-
-def _layer(node: Node) -> Node | None:
-    """The number that the last `mark_layer` before this node carries."""
-    while (node := node.prev).op != "root":
-        if name(node) == "mark_layer":
-            return node.args[0]  # type: ignore[return-value]
-    return None

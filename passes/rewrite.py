@@ -32,16 +32,16 @@ class Rewriter:
             if isinstance(child, GraphModule) and node.target not in seen:
                 seen.add(node.target)
                 sites += self.run(child, (), barred or _own_backward(str(node.target)))
-            elif not node._erased and (site := self._visit(node, inputs, barred or self._deselected(node))):
+            elif not node._erased and (site := self._visit(node, inputs, barred or self.deselected(module_path(node)))):
                 sites.append(site)
         if any(site.rewritten for site in sites):
             module.recompile()
         return sites
 
-    def _deselected(self, node: Node) -> str | None:
-        if self.include is not None and not matches(module_path(node), self.include):
+    def deselected(self, path: str) -> str | None:
+        if self.include is not None and not matches(path, self.include):
             return "no glob of the option 'include' names its module"
-        return "the option 'exclude' names its module" if matches(module_path(node), self.exclude) else None
+        return "the option 'exclude' names its module" if matches(path, self.exclude) else None
 
     def _visit(self, node: Node, inputs: Mapping[Node, Any], barred: str | None) -> Site | None:
         operation = name(node)

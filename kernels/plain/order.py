@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_compile.kernels.auto_spec import DIRECTIONS, GOLDEN, SPLIT_STEPS, SAMPLES, SUB_BLOCK, SUBSPACE_STEPS, WINDOW
+from sparse_compile.kernels.auto_spec import DIRECTIONS, GOLDEN, SAMPLES, SPLIT_STEPS, SUB_BLOCK, SUBSPACE_STEPS, WINDOW
 from sparse_compile.kernels.pattern import cdiv, to_slots
 
 
@@ -74,7 +74,7 @@ def _directions(own: Tensor, other: Tensor) -> Tensor:
 
 
 def _sort_runs(features: Tensor, classes: Tensor | None, order: Tensor, bounds: Tensor, width: int) -> Tensor:
-    """Sort each run between two bounds along the line between the means of its two halves, which outliers barely move."""
+    """Sort each run along the line between the means of its halves. Outliers barely move it."""
     length = order.shape[2]
     slots = bounds[:-1, None] + torch.arange(width, device=order.device)
     real = slots < bounds[1:, None]

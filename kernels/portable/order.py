@@ -28,7 +28,7 @@ def _load_features(features, tokens, real):
 
 @triton.jit
 def _main_direction(y, real):
-    """Each run's mean, and the line between the means of its halves, scaled so that most tokens project into [-1, 1]."""
+    """Each run's mean, and the line between the means of its halves, scaled to put most tokens in [-1, 1]."""
     count = tl.maximum(tl.sum(real.to(tl.float32), 1), 1.0)[:, None]
     mean = tl.sum(y, 1) / count
     y = tl.where(real[:, :, None], y - mean[:, None, :], 0)

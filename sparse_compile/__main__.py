@@ -1,0 +1,47 @@
+"""`python -m sparse_compile`: what a bug report needs."""
+
+import importlib.metadata
+import platform
+import sys
+
+import torch
+import torch.nn.functional as F
+
+import sparse_compile as sc
+from sparse_compile.kernels import paths
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def main() -> int:
+    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    print(f"Python: {platform.python_version()} on {platform.platform()}")
+    for package in ("sparse-compile", "torch", "triton", "transformers", "diffusers"):
+        print(f"{package}: {_version(package)}")
+    card = "none"
+    if device == "cuda":
+        capability = ".".join(map(str, torch.cuda.get_device_capability()))
+        card = f"{torch.cuda.get_device_name()}, compute capability {capability}, CUDA {torch.version.cuda}"
+    print(f"card: {card}", flush=True)
+
+    # Using each kernel makes it test itself.
+    q, k, v = (torch.randn(1, 2, 1000, 128, dtype=dtype, device=device, requires_grad=True) for _ in range(3))
+    with sc.record() as log:
+        out = sc.attention(q, k, v, min_tokens=0)
+    out.sum().backward()
+    want = F.scaled_dot_product_attention(q.double(), k.double(), v.double()).detach()
+    error = float((out.detach() - want).norm() / want.norm())
+    failures = {f"{path} kernels: {reason}" for (_, path, _), reason in paths.failures.items() if reason}
+    passed = error < 0.05 and not failures
+    print(f"kernel path: {log.calls[0].path or log.calls[0].reason}")
+    print(f"self-test: {'passed' if passed else 'failed'}, error {error:.1e} against fp64", *sorted(failures), sep="\n")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,169 @@
+"""Compiles a diffusers pipeline's transformers in place, and follows its steps from outside the compiled code."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from sparse_compile.kernels import steps
+from sparse_compile.kernels.settings import TILED_PRESETS
+from sparse_compile.layouts import Layout, find_layout
+from sparse_compile.options import parse_options
+from sparse_compile.passes.site import matches
+from sparse_compile.steps import Steps
+
+Pipeline = TypeVar("Pipeline")
+
+RECOMPILES = 64  # past Dynamo's own limit of 8, a block would silently run dense
+
+
+def compile_pipeline(
+    pipe: Pipeline,
+    dense_steps: float = 1,
+    *,
+    dense_last_steps: float = 0,
+    dense_layers: Iterable[int] = (),
+    refresh_steps: int = 4,
+    **options: Any,
+) -> Pipeline:
+    """Compile the pipeline's transformers with the backend, and return it. `restore_pipeline` undoes this.
+
+    The first arguments are those of `Steps`. `dense_layers` counts a transformer's main blocks, from the end if
+    negative. The options are the backend's.
+    """
+    schedule = {"dense_steps": dense_steps, "dense_last_steps": dense_last_steps, "refresh_steps": refresh_steps}
+    Steps(1, **schedule)  # type: ignore[arg-type]
+    if parse_options(options).inductor.get("triton.cudagraphs"):
+        raise ValueError("option 'mode' must not use CUDA graphs, whose replays cannot follow the steps")
+    if not (models := _transformers(pipe)):
+        raise TypeError(f"compile_pipeline needs a diffusers pipeline with a transformer, not a {type(pipe).__name__}")
+    clock, layers = _Clock(pipe, schedule), tuple(dense_layers)
+    runners = [_Runner(model, clock, layers, options) for model in models]  # each checks before any is installed
+    restore_pipeline(pipe)
+    for runner in runners:
+        runner.install()
+    return pipe
+
+
+def restore_pipeline(pipe: Pipeline) -> Pipeline:
+    """Put back the transformers as they were before `compile_pipeline`."""
+    for model in _transformers(pipe):
+        if isinstance(runner := model._compiled_call_impl, _Runner):
+            runner.remove()
+    return pipe
+
+
+def _transformers(pipe: Any) -> list[nn.Module]:
+    parts = getattr(pipe, "components", {}).items()
+    found = [part for name, part in parts if name.startswith(("transformer", "unet")) and isinstance(part, nn.Module)]
+    return [getattr(part, "_orig_mod", part) for part in dict.fromkeys(found)]
+
+
+class _Clock:
+    """Counts steps and guidance branches by watching the timestep that the transformers are given."""
+
+    def __init__(self, pipe: Any, schedule: dict[str, Any]) -> None:
+        self.pipe, self.schedule = pipe, schedule
+        self.timesteps: Any = None
+        self.timestep: Tensor | None = None
+        self.steps, self.total, self.index, self.branch = Steps(1), 0, 0, 0
+
+    def tick(self, timestep: Any) -> Any:
+        """The context of the run that is about to start."""
+        scheduler = self.pipe.scheduler
+        timestep = torch.as_tensor(getattr(scheduler, "step_index", 0) or 0 if timestep is None else timestep)
+        if scheduler.timesteps is not self.timesteps:  # every generation sets new ones, also after an interruption
+            self.timesteps, self.index, self.branch = scheduler.timesteps, 0, 0
+            self.total = max(1, len(self.timesteps) - (getattr(scheduler, "begin_index", None) or 0))
+            self.steps = Steps(self.total, **self.schedule)
+        elif self.timestep is not None and torch.equal(timestep, self.timestep.to(timestep.device)):
+            self.branch += 1
+        else:
+            self.index, self.branch = self.index + 1, 0
+        self.timestep = timestep.clone()
+        if self.index >= self.total:  # the transformer is being used on its own
+            return Steps(1, dense_steps=0).step(0)
+        return self.steps.step(self.index, self.branch)
+
+
+class _Runner:
+    """Stands in for one transformer's call, in the place where `Module.compile` puts its own."""
+
+    def __init__(self, model: nn.Module, clock: _Clock, dense_layers: tuple[int, ...], options: dict[str, Any]) -> None:
+        self.model, self.clock, self.rewriter = model, clock, parse_options(options).rewriter
+        # A block's graph does not know the block's path, so modules are chosen when the op runs.
+        self.options = {key: given for key, given in options.items() if key not in ("include", "exclude")}
+        self.blocks = _repeated_blocks(model) or {"": model}
+        self.signature = inspect.signature(type(model).forward)
+        self.compiled: dict[nn.Module, Callable[..., Any]] = {}
+        self.grid_options: dict[str, Any] | None = None
+        self.replaced: dict[nn.Module, Any] = {}
+
+        lists = [(name, part) for name, part in model.named_children() if isinstance(part, nn.ModuleList)]
+        layers = [f"{name}.{number}" for name, part in lists if "block" in name for number in range(len(part))]
+        if not all(isinstance(layer, int) and -len(layers) <= layer < len(layers) for layer in dense_layers):
+            raise ValueError(f"'dense_layers' must be numbers of the model's {len(layers)} blocks, not {dense_layers}")
+        self.dense_layers = [layers[layer] for layer in dense_layers]
+
+    def install(self) -> None:
+        self.replaced = {module: module._compiled_call_impl for module in (self.model, *self.blocks.values())}
+        for path, block in self.blocks.items():
+            block._compiled_call_impl = functools.partial(self._run_block, path, block)
+        self.model._compiled_call_impl = self
+
+    def remove(self) -> None:
+        for module, call in self.replaced.items():
+            module._compiled_call_impl = call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self.signature.bind(self.model, *args, **kwargs).arguments
+        layout = find_layout(self.model, inputs)
+        self._compile(layout)
+        limit = max(RECOMPILES, torch._dynamo.config.recompile_limit)
+        with self.clock.tick(inputs.get("timestep")), torch._dynamo.config.patch(recompile_limit=limit):
+            step = steps.current.get()
+            assert step is not None
+            step.layer_reason = self._layer_reason
+            if layout:
+                step.overrides = {layout.tokens: self._spans(layout)}
+            return self.compiled.get(self.model, self.model._call_impl)(*args, **kwargs)
+
+    def _run_block(self, path: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if step := steps.current.get():
+            step.block = path
+        return self.compiled.get(block, block._call_impl)(*args, **kwargs)
+
+    def _compile(self, layout: Layout | None) -> None:
+        """A grid shapes the pattern, so it is part of the graph. Spans are not."""
+        settings, grid_options = self.rewriter.settings, {}
+        if layout and settings.preset in TILED_PRESETS and not (settings.grid or settings.spans):
+            grid_options = {"grid": layout.grid, "grid_start": layout.grid_start}
+        if grid_options != self.grid_options:
+            compiler = torch.compile(backend="sparse_attn", options=self.options | grid_options)
+            self.compiled = {block: compiler(block._call_impl) for block in self.blocks.values()}
+            self.grid_options = grid_options
+
+    def _spans(self, layout: Layout) -> dict[str, Any]:
+        found: dict[str, Any] = {"protect": layout.protect}
+        if self.rewriter.settings.preset == "h3":
+            found |= {"references": layout.references, "sticky_from": layout.grid_start}
+        return {key: spans for key, spans in found.items() if self.options.get(key) is None}
+
+    def _layer_reason(self, path: str) -> str | None:
+        return (
+            "its block is one of dense_layers" if matches(path, self.dense_layers) else self.rewriter.deselected(path)
+        )
+
+
+def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost modules of the classes that the model says it repeats."""
+    kinds, found = set(getattr(model, "_repeated_blocks", None) or ()), {}
+    for path, module in model.named_modules():
+        if kinds & {kind.__name__ for kind in type(module).__mro__} and not any(
+            path.startswith(f"{p}.") for p in found
+        ):
+            found[path] = module
+    return found

@@ -1,0 +1,106 @@
+"""Two real gloo processes give what one process gives. Run as a script, this file is one of the two."""
+
+import copy
+import os
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import zoo
+from models import Block, rewriting_backend, sparse
+from reference import assert_close, clustered, error, gradients
+from torch import nn
+
+import sparse_compile as sc
+
+OPTIONS = {"keep": 0.4, "min_tokens": 512}
+
+
+def dtensor(mesh):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    tensors, mask = clustered(2, 2, 1024, 32), torch.zeros(2, 1, 1, 1024)
+    mask[1, ..., 900:] = -torch.inf
+    want = gradients(lambda *xs: sc.attention(*xs, mask, **OPTIONS), tensors, tensors[0])
+    assert error(want[0], attend(*tensors, mask)) > 1e-3
+    for place in (Shard(0), Shard(1), Replicate()):
+        *shards, whole_mask = *(distribute_tensor(x, mesh, [place]) for x in tensors), distribute_tensor(mask, mesh)
+        for run in (sparse(attend, **OPTIONS), lambda *xs: sc.attention(*xs, **OPTIONS)):
+            got = gradients(lambda *xs, run=run, mask=whole_mask: run(*xs, mask), shards, shards[0])
+            assert got[0].placements == (place,)
+            for own, expected in zip(got, want):
+                assert_close(own.full_tensor(), expected)
+    by_token = [distribute_tensor(x, mesh, [Shard(2)]) for x in tensors]
+    assert "only shards of the batch" in sc.explain(attend, **OPTIONS)(*by_token, None).sites[0].reason
+
+
+def fsdp(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    alone, x = nn.Sequential(Block(), Block()), torch.randn(2, 1024, 128)
+    shared = copy.deepcopy(alone)
+    for block in (*alone, *shared):
+        block.compile(backend="sparse_attn", options=OPTIONS)
+    for module in (*shared, shared):
+        fully_shard(module, mesh=mesh)
+    with sc.record() as log:
+        for model, batch in ((alone, x), (shared, x.chunk(2)[dist.get_rank()])):
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for _ in range(2):
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+    assert len(log.calls) == 8 and all(call.density < 0.5 for call in log.calls)
+    for own, expected in zip(shared.parameters(), alone.parameters()):
+        assert_close(own.grad.full_tensor(), expected.grad, 1e-3)
+
+
+def ulysses(mesh):
+    from diffusers import ContextParallelConfig
+
+    def run(model, inputs):
+        torch.compiler.reset()
+        graphs = []
+        model.compile_repeated_blocks(backend=rewriting_backend(graphs, preset="sla", **OPTIONS))
+        with sc.record() as log:
+            return model(**inputs)[0], log.calls
+
+    (alone, _, inputs), (split, _, _) = zoo.ZOO["wan"](), zoo.ZOO["wan"]()
+    split.set_attention_backend("native")
+    with torch.no_grad():
+        dense, (want, _) = alone(**inputs)[0], run(alone, inputs)
+        split.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2))
+        got, calls = run(split, inputs)
+    assert [call.head_density.shape for call in calls] == [(1, 1)] * 2
+    assert error(got, want) < 1e-5 < error(got, dense)
+    got, calls = run(split, inputs)  # in training, diffusers' own backward is dense, so the forward must be too
+    assert not calls
+    assert_close(got, dense)
+
+
+@pytest.mark.parametrize("case", ["dtensor", "fsdp", "ulysses"])
+def test_two_processes(case, tmp_path):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, __file__, case, f"file://{tmp_path}/store"]
+    processes = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
+    try:
+        assert [process.wait(400) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo", init_method=sys.argv[2], rank=int(sys.argv[3]), world_size=2)
+    torch.manual_seed(0)
+    globals()[sys.argv[1]](dist.init_device_mesh("cpu", (2,)))
+    dist.barrier()
+    dist.destroy_process_group()

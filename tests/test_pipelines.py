@@ -1,0 +1,222 @@
+"""Tiny real diffusers pipelines, and sampling loops of one's own."""
+
+import pytest
+import torch
+import zoo
+from reference import assert_close, attention, clustered, head_errors
+
+import sparse_compile as sc
+from sparse_compile.kernels.plain import order, probe
+from sparse_compile.layouts import Layout, find_layout
+
+SPARSE = {"min_tokens": 512, "keep": 0.4}
+
+
+@pytest.fixture(autouse=True)
+def _without_inductor(monkeypatch, request):
+    """Inductor takes a minute for each model on the CPU, and one test with it is enough."""
+    if "inductor" not in request.node.name:
+        monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph.forward)
+
+
+def wan(two_transformers=False):
+    from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline
+
+    vae = AutoencoderKLWan(base_dim=3, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    second = {"transformer_2": zoo.wan()[0], "boundary_ratio": 0.6} if two_transformers else {}
+    scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
+    pipe = WanPipeline(tokenizer=None, text_encoder=None, vae=vae, scheduler=scheduler, transformer=zoo.wan()[0], **second)
+    texts = torch.randn(2, 1, zoo.TEXT, zoo.TEXT_DIM)
+    return pipe, dict(prompt_embeds=texts[0], negative_prompt_embeds=texts[1], num_frames=17, height=192, width=288)
+
+
+def hunyuan():
+    from diffusers import FlowMatchEulerDiscreteScheduler, HunyuanVideoPipeline
+
+    model, _, inputs = zoo.hunyuan_video()
+    pipe = HunyuanVideoPipeline(None, None, model, None, FlowMatchEulerDiscreteScheduler(), None, None)
+    return pipe, dict(
+        prompt_embeds=inputs["encoder_hidden_states"], pooled_prompt_embeds=inputs["pooled_projections"],
+        prompt_attention_mask=inputs["encoder_attention_mask"], num_frames=17, height=192, width=288,
+    )  # fmt: skip
+
+
+def flux():
+    from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline
+
+    model, _, inputs = zoo.flux()
+    pipe = FluxPipeline(FlowMatchEulerDiscreteScheduler(), None, None, None, None, None, model)
+    texts = dict(prompt_embeds=inputs["encoder_hidden_states"], pooled_prompt_embeds=inputs["pooled_projections"])
+    return pipe, dict(texts, height=480, width=576)
+
+
+def generate(pipe, inputs, steps=4, **more):
+    pipe.set_progress_bar_config(disable=True)
+    generator = torch.Generator().manual_seed(0)
+    with sc.record() as log:
+        out = pipe(**inputs, num_inference_steps=steps, generator=generator, output_type="latent", **more)[0]
+    return out, log.calls
+
+
+@pytest.mark.parametrize("build", [wan, hunyuan, flux])
+def test_equals_the_pipeline_with_every_block_kept_and_can_be_undone(build):
+    pipe, inputs = build()
+    want, _ = generate(pipe, inputs, 2)
+    assert sc.compile_pipeline(pipe, keep=1.0, min_tokens=512) is pipe
+    got, calls = generate(pipe, inputs, 2)
+    assert [call.sparse for call in calls] == [False] * (len(calls) // 2) + [True] * (len(calls) // 2) and calls
+    assert_close(got, want)
+    again, calls = generate(sc.restore_pipeline(pipe), inputs, 2)
+    assert torch.equal(again, want) and not calls
+
+
+def test_both_transformers_and_the_dense_steps_and_layers():
+    pipe, inputs = wan(two_transformers=True)
+    sc.compile_pipeline(pipe, 0.4, dense_last_steps=1, dense_layers=[-1], **SPARSE)
+    _, calls = generate(pipe, inputs, 5)
+    dense, mixed = [False] * 4, [True, False] * 2  # two branches of two blocks
+    assert [call.sparse for call in calls] == dense * 2 + mixed * 2 + dense
+    assert [call.module for call in calls[:2]] == ["blocks.0.attn1", "blocks.1.attn1"]
+    sc.compile_pipeline(pipe, 0, exclude="blocks.0", **SPARSE)
+    assert [call.sparse for call in generate(pipe, inputs, 2)[1]] == [False, True] * 4
+
+
+@pytest.mark.parametrize("preset", ["auto", "h3"])
+def test_one_seed_gives_one_video_even_after_an_interruption(preset):
+    pipe, inputs = wan()
+    sc.compile_pipeline(pipe, 0, preset=preset, **SPARSE)
+    first, _ = generate(pipe, inputs, 3)
+
+    def interrupt(pipe, step, timestep, tensors):
+        raise KeyboardInterrupt
+
+    with torch.compiler.set_stance("fail_on_recompile"):
+        with pytest.raises(KeyboardInterrupt):
+            generate(pipe, inputs | {"prompt_embeds": -inputs["prompt_embeds"]}, 3, callback_on_step_end=interrupt)
+        assert torch.equal(generate(pipe, inputs, 3)[0], first)
+
+
+def count_calls(monkeypatch, module, name):
+    calls, function = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args: calls.append(None) or function(*args))
+    return calls
+
+
+def test_the_order_and_the_densities_are_reused_for_each_layer_and_branch(monkeypatch):
+    orders, probes = count_calls(monkeypatch, order, "content_order"), count_calls(monkeypatch, probe, "choose_share")
+    pipe, inputs = wan()
+    generate(sc.compile_pipeline(pipe, 1, min_tokens=512), inputs, 6)
+    each_step = 2 * 2 * zoo.HEADS
+    assert (len(orders), len(probes)) == (2 * each_step, 3 * each_step)  # steps 1 and 5; steps 1, 3 and 5
+
+
+@pytest.mark.parametrize(("build", "preset"), [(wan, "vsa"), (hunyuan, "veda")])
+def test_the_grid_is_found(build, preset):
+    pipe, inputs = build()
+    sc.compile_pipeline(pipe, 0, preset=preset, **SPARSE)
+    for size in ({}, {"height": 160}):
+        calls = [call for call in generate(pipe, inputs | size, 1)[1] if "attn2" not in call.module]
+        assert sum(call.sparse and call.density < 0.7 for call in calls) >= 2
+
+
+def test_layouts():
+    video, text = zoo.VIDEO, zoo.TEXT
+    expected = {
+        "wan": Layout(video, 0, (5, 12, 18)),
+        "hunyuan_video": Layout(video + text, 0, (5, 12, 18), ((video, video + text),)),
+        "minimax_h3": Layout(video + 64, 64, (5, 12, 18), ((0, 64),)),
+        "flux": None,
+    }
+    for name, layout in expected.items():
+        model, _, inputs = zoo.ZOO[name]()
+        assert find_layout(model, inputs) == layout
+    model, _, inputs = zoo.minimax_h3()
+    inputs["position_ids"][64:280, 0] = 9  # a keyframe in front of the video
+    assert find_layout(model, inputs) == Layout(video + 64, 280, (4, 12, 18), ((0, 64),), ((64, 280),))
+
+
+def test_h3s_text_and_audio_are_protected():
+    from diffusers import DiffusionPipeline, MiniMaxH3Scheduler
+
+    class Pipeline(DiffusionPipeline):
+        def __init__(self, transformer, scheduler):
+            self.register_modules(transformer=transformer, scheduler=scheduler)
+
+    model, _, inputs = zoo.minimax_h3()
+    pipe, outputs = Pipeline(model, MiniMaxH3Scheduler()), []
+    for protect in (None, [(0, 64)], []):
+        sc.compile_pipeline(pipe, 0, preset="h3", protect=protect, **SPARSE).scheduler.set_timesteps(3)
+        with torch.no_grad():
+            outputs.append(model(**inputs)[0])
+    assert torch.equal(outputs[0], outputs[1]) and not torch.equal(outputs[0], outputs[2])
+
+
+@pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
+def test_offload_and_lora(device, offload):
+    from peft import LoraConfig
+
+    def run(compile_pipeline):
+        torch.manual_seed(0)
+        pipe, inputs = wan()
+        compile_pipeline(pipe.to(dtype=device.dtype))
+        pipe.transformer.add_adapter(LoraConfig(r=4, target_modules=["to_q", "to_v"], init_lora_weights=False))
+        getattr(pipe, offload)(device=device.device)
+        return generate(pipe, {k: device.put(x) if torch.is_tensor(x) else x for k, x in inputs.items()}, 2)
+
+    got, calls = run(lambda pipe: sc.compile_pipeline(pipe, 0, keep=1.0, min_tokens=512))
+    assert sum(call.sparse for call in calls) == 8
+    assert_close(got, run(lambda pipe: pipe)[0], 3e-2 if got.is_cuda else 1e-4)
+
+
+def test_through_inductor():
+    pipe, inputs = wan()
+    want, _ = generate(pipe, inputs, 2)
+    got, calls = generate(sc.compile_pipeline(pipe, keep=1.0, min_tokens=512), inputs, 2)
+    assert sum(call.sparse for call in calls) == 4
+    assert_close(got, want, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dense_steps": -1}, {"dense_steps": 1.5}, {"dense_layers": [2]}, {"mode": "reduce-overhead"}, {"kep": 1}],
+    ids=str,
+)
+def test_bad_arguments_leave_the_pipeline_untouched(options):
+    pipe, _ = wan()
+    with pytest.raises(ValueError, match=repr(*options)):
+        sc.compile_pipeline(pipe, **options)
+    assert all(module._compiled_call_impl is None for module in pipe.transformer.modules())
+
+
+def test_own_loop_holds_the_target_while_the_tokens_drift(device):
+    layers = [[device.put(*clustered(1, 2, 2048, 64, clusters=count)) for _ in "ab"] for count in (4, 24)]
+    steps, densities = sc.Steps(12), []
+    for index in range(12):
+        angle = torch.tensor(index / 24)
+        with steps.step(index), sc.record() as log:
+            for start, end in layers:
+                q, k, v = (angle.cos() * a + angle.sin() * b for a, b in zip(start, end))
+                assert head_errors(sc.attention(q, k, v, min_tokens=0), attention(q, k, v)).max() < 0.075
+        densities += [call.density for call in log.calls]
+    assert densities[:2] == [1, 1] and max(densities[2:]) < 0.9
+
+
+def test_own_loop_carries_h3s_history_by_branch_and_repeats_a_step():
+    steps, histories, options = sc.Steps(3, dense_steps=0), {}, {"keep": 0.4, "min_tokens": 0}
+    q, k, v = torch.randn(3, 2, 1, 2, 2048, 32)
+    for index in range(3):
+        q = q + 0.2 * torch.randn_like(q)
+        for branch in range(2):
+            tensors = q[branch], k[branch], v[branch]
+            want, histories[branch] = sc.h3_attention(*tensors, histories.get(branch), **options)
+            for _ in range(1 if index == 2 else 2):
+                with steps.step(index, branch):
+                    assert_close(sc.attention(*tensors, preset="h3", **options), want)
+    assert not torch.equal(want, sc.h3_attention(*tensors, **options)[0])
+
+
+def test_a_dense_step_has_dense_gradients():
+    q = torch.randn(1, 1, 300, 32, requires_grad=True)
+    with sc.Steps(2).step(0):
+        out = sc.attention(q, q, q, **SPARSE | {"min_tokens": 0})
+    assert_close(*(torch.autograd.grad(x.sum(), q)[0] for x in (out, attention(q, q, q))))
