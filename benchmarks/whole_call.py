@@ -89,6 +89,18 @@ def causal() -> None:
     print(f"  workspace with the mask: {peak / 2**20:.0f} MiB; the mask as bits would be {65536**2 // 2**23} MiB")
 
 
+def break_even() -> None:
+    """At a density like those that the default target gives at these lengths."""
+    for heads, dim in ((6, 64), (12, 128), (40, 128)):
+        for tokens in (4096, 8192, 16384, 24576):
+            qkv = [randn(heads, tokens, dim) for _ in range(3)]
+            calls = {
+                "SDPA": bound(F.scaled_dot_product_attention, *qkv),
+                "auto": bound(sc.attention, *qkv, keep=0.2, min_tokens=0),
+            }
+            print_ratios(f"{tokens:,} x {heads} x {dim}, keep 0.2", milliseconds(calls, turns=3, seconds=0.03))
+
+
 def scaling() -> None:
     for heads, tokens, dim in [*((12, 4**power, 128) for power in range(6, 10)), (4, 2**20, 128), (1, 2**20, 64)]:
         qkv = [randn(heads, tokens, dim) for _ in range(3)]
@@ -103,7 +115,7 @@ def scaling() -> None:
 
 
 if __name__ == "__main__":
-    parser, cases = chosen_cases(__doc__, [presets, padding, worst_case, causal, scaling])
+    parser, cases = chosen_cases(__doc__, [presets, padding, worst_case, causal, break_even, scaling])
     names = parser.parse_args().cases
     print_machine()
     for name in names:

@@ -1,6 +1,5 @@
 """One attention call: split it into chunks, plan each with its method, and run the kernel."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -67,28 +66,30 @@ def forward(
     q, k, v, settings = request.q, request.k, request.v, request.settings
     if is_short(request):
         return stay_dense(request, out, lse, module, f"{min(q.shape[2], k.shape[2])} tokens are fewer than min_tokens")
-    shape = pattern_shape(q, k, settings, settings.spans)
-    orders = q.new_zeros(order_shape(q, k, settings), dtype=torch.int32)
-    group, parts, recorder = q.shape[1] // k.shape[1], list(chunks(request)), records.start(module)
-    blocks = q.new_empty(shape if len(parts) > 1 else 0, dtype=torch.uint8)
-    for batch, key_heads in parts:
-        heads = slice(key_heads.start * group, key_heads.stop * group)
-        memory = None if memories is None else memories.setdefault((batch.start, key_heads.start), {})
-        part = dataclasses.replace(request, memory=memory)
-        if len(parts) > 1:
-            part.q, part.k, part.v = q[batch, heads], k[batch, key_heads], v[batch, key_heads]
-            part.mask = request.mask.part(batch, heads)
-        planned = paths.plan(part)
-        path = paths.forward(planned.problem, out[batch, heads], lse[batch, heads])
-        if len(parts) > 1:
-            blocks[batch, heads] = planned.problem.blocks
-        else:
-            blocks = planned.problem.blocks
-        if settings.preset == "auto" and planned.problem.q_order is not None and planned.k_order is not None:
-            torch.cat([planned.problem.q_order, planned.k_order], 2, out=orders[batch, key_heads])
+    parts, recorder = list(chunks(request)), records.start(module)
+
+    def run(part: Request, key: tuple[int, int], out: Tensor, lse: Tensor) -> tuple[str, Tensor, Tensor]:
+        part.memory = None if memories is None else memories.setdefault(key, {})
+        plan = paths.plan(part)
+        path, q_order = paths.forward(plan.problem, out, lse), plan.problem.q_order
         if recorder:
-            recorder.add(part, planned, out[batch, heads])
-        del planned  # before the next chunk allocates its own
+            recorder.add(part, plan, out)
+        if settings.preset == "auto" and q_order is not None and plan.k_order is not None:
+            return path, plan.problem.blocks, torch.cat([q_order, plan.k_order], 2)
+        return path, plan.problem.blocks, q.new_zeros(order_shape(part.q, part.k, settings), dtype=torch.int32)
+
+    if len(parts) == 1:
+        path, blocks, orders = run(request, (0, 0), out, lse)
+    else:
+        blocks = q.new_empty(pattern_shape(q, k, settings, settings.spans), dtype=torch.uint8)
+        orders, group = q.new_empty(order_shape(q, k, settings), dtype=torch.int32), q.shape[1] // k.shape[1]
+        for batch, key_heads in parts:
+            of_keys, of_queries = (batch, key_heads), (batch, slice(key_heads.start * group, key_heads.stop * group))
+            part = Request(
+                q[of_queries], k[of_keys], v[of_keys], request.scale, request.mask.part(*of_queries), settings
+            )
+            key = (batch.start, key_heads.start)
+            path, blocks[of_queries], orders[of_keys] = run(part, key, out[of_queries], lse[of_queries])
     if recorder:
         recorder.finish(path, blocks, (lambda: dense(request)), out)
     return blocks, orders

@@ -44,7 +44,7 @@ def attention(
         if step := steps.current.get():
             if query.is_cuda and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("a CUDA graph cannot follow denoising steps: capture outside Steps, or use no graph")
-            module = step.path(module)
+            module, step.saw_attention = step.path(module), True
             if reason := step.reason_to_stay_dense(module):
                 return out, lse, *forward.stay_dense(request, out, lse, module, reason)
             if query.shape[2] == key.shape[2]:
@@ -180,7 +180,7 @@ def _request(
 def on_device(x: Tensor) -> contextlib.ExitStack:
     """Triton launches on the current device, and autocast would round the scores."""
     stack = contextlib.ExitStack()
-    if x.is_cuda:
+    if x.is_cuda and x.get_device() != torch.cuda.current_device():
         stack.enter_context(torch.cuda.device(x.device))
     if torch.is_autocast_enabled(x.device.type):
         stack.enter_context(torch.autocast(x.device.type, enabled=False))

@@ -58,6 +58,8 @@ class Step:
     branch: Hashable
     reason: str | None  # why the whole step is dense
     is_last: bool
+    saw_attention: bool = False
+    idle_reasons: list[str] | None = None  # where set, the backend leaves its reasons here instead of warning
     block: str = ""  # the path of the separately compiled block that is running
     layer_reason: Callable[[str], str | None] = lambda path: None  # why a module stays dense
     overrides: dict[int, dict[str, Any]] = dataclasses.field(default_factory=dict)  # of settings, by token count

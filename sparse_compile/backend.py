@@ -8,13 +8,13 @@ import pathlib
 import sys
 import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from sparse_compile.kernels import ops
+from sparse_compile.kernels import ops, steps
 from sparse_compile.options import parse_options
 from sparse_compile.passes.site import Site
 
@@ -70,6 +70,9 @@ def _state_of_compile(caller: Any) -> types.SimpleNamespace:
 
 
 def _warn_if_idle(graph: GraphModule, sites: list[Site], state: types.SimpleNamespace) -> None:
+    if (step := steps.current.get()) and step.idle_reasons is not None:  # one block of many: the pipeline decides
+        step.idle_reasons += [site.reason for site in sites if site.reason]
+        return
     state.settled |= any(site.rewritten for site in sites)
     state.reasons |= dict.fromkeys(site.reason for site in sites)
     breaks = getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
@@ -77,8 +80,12 @@ def _warn_if_idle(graph: GraphModule, sites: list[Site], state: types.SimpleName
     if state.settled or breaks or (state.has_breaks and not sites and not _ends_a_function()):
         return
     state.settled = True
+    warn_of_nothing_rewritten(state.reasons)
+
+
+def warn_of_nothing_rewritten(reasons: Iterable[str]) -> None:
     warnings.warn(
-        f"sparse_attn rewrote nothing: {'; '.join(state.reasons) or 'the compiled code has no attention'}. "
+        f"sparse_attn rewrote nothing: {'; '.join(dict.fromkeys(reasons)) or 'the compiled code has no attention'}. "
         "sparse_compile.explain(model)(*inputs) lists every attention and its reason.",
         NothingRewrittenWarning,
         stacklevel=2,

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from sparse_compile.backend import warn_of_nothing_rewritten
 from sparse_compile.kernels import steps
 from sparse_compile.kernels.settings import TILED_PRESETS
 from sparse_compile.layouts import Layout, find_layout
@@ -101,6 +102,7 @@ class _Runner:
         self.compiled: dict[nn.Module, Callable[..., Any]] = {}
         self.grid_options: dict[str, Any] | None = None
         self.replaced: dict[nn.Module, Any] = {}
+        self.has_run = False
 
         lists = [(name, part) for name, part in model.named_children() if isinstance(part, nn.ModuleList)]
         layers = [f"{name}.{number}" for name, part in lists if "block" in name for number in range(len(part))]
@@ -126,10 +128,14 @@ class _Runner:
         with self.clock.tick(inputs.get("timestep")), torch._dynamo.config.patch(recompile_limit=limit):
             step = steps.current.get()
             assert step is not None
-            step.layer_reason = self._layer_reason
+            step.layer_reason, step.idle_reasons = self._layer_reason, []
             if layout:
                 step.overrides = {layout.tokens: self._spans(layout)}
-            return self.compiled.get(self.model, self.model._call_impl)(*args, **kwargs)
+            result = self.compiled.get(self.model, self.model._call_impl)(*args, **kwargs)
+        if not step.saw_attention and not self.has_run:
+            warn_of_nothing_rewritten(step.idle_reasons)
+        self.has_run = True
+        return result
 
     def _run_block(self, path: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if step := steps.current.get():

@@ -75,6 +75,14 @@ def test_new_lengths_compile_nothing(monkeypatch):
     assert not compiled
 
 
+def test_the_order_is_the_same_on_a_full_card():
+    """Its programs wait for each other, so a missing fence would show here."""
+    q, k = torch.randn(2, 2, 20, 40000, 64, dtype=torch.bfloat16, device="cuda")
+    first, *others = (paths.module("portable", "order").content_order(q, k, None, None, "qk") for _ in range(8))
+    assert (first.sort().values == torch.arange(40000, device="cuda")).all()
+    assert all(torch.equal(first, other) for other in others)
+
+
 def test_fp32_stays_dense_with_the_reason():
     x = torch.randn(1, 1, 256, 64, device="cuda")
     with sc.record() as log:

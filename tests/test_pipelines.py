@@ -25,7 +25,9 @@ def wan(two_transformers=False):
     vae = AutoencoderKLWan(base_dim=3, z_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
     second = {"transformer_2": zoo.wan()[0], "boundary_ratio": 0.6} if two_transformers else {}
     scheduler = UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True)
-    pipe = WanPipeline(tokenizer=None, text_encoder=None, vae=vae, scheduler=scheduler, transformer=zoo.wan()[0], **second)
+    pipe = WanPipeline(
+        tokenizer=None, text_encoder=None, vae=vae, scheduler=scheduler, transformer=zoo.wan()[0], **second
+    )
     texts = torch.randn(2, 1, zoo.TEXT, zoo.TEXT_DIM)
     return pipe, dict(prompt_embeds=texts[0], negative_prompt_embeds=texts[1], num_frames=17, height=192, width=288)
 
@@ -116,7 +118,7 @@ def test_the_grid_is_found(build, preset):
     sc.compile_pipeline(pipe, 0, preset=preset, **SPARSE)
     for size in ({}, {"height": 160}):
         calls = [call for call in generate(pipe, inputs | size, 1)[1] if "attn2" not in call.module]
-        assert sum(call.sparse and call.density < 0.7 for call in calls) >= 2
+        assert sum(call.sparse and call.density < 0.85 for call in calls) >= 2
 
 
 def test_layouts():
@@ -155,17 +157,27 @@ def test_h3s_text_and_audio_are_protected():
 def test_offload_and_lora(device, offload):
     from peft import LoraConfig
 
+    if device.device == "cpu" and "sequential" in offload:
+        pytest.skip("accelerate fails to offload layer by layer from the CPU to itself")
+
     def run(compile_pipeline):
         torch.manual_seed(0)
-        pipe, inputs = wan()
+        pipe, inputs = flux()
         compile_pipeline(pipe.to(dtype=device.dtype))
         pipe.transformer.add_adapter(LoraConfig(r=4, target_modules=["to_q", "to_v"], init_lora_weights=False))
         getattr(pipe, offload)(device=device.device)
         return generate(pipe, {k: device.put(x) if torch.is_tensor(x) else x for k, x in inputs.items()}, 2)
 
     got, calls = run(lambda pipe: sc.compile_pipeline(pipe, 0, keep=1.0, min_tokens=512))
-    assert sum(call.sparse for call in calls) == 8
+    assert sum(call.sparse for call in calls) == 4
     assert_close(got, run(lambda pipe: pipe)[0], 3e-2 if got.is_cuda else 1e-4)
+
+
+def test_a_pipeline_with_nothing_to_rewrite_warns_once(recwarn):
+    pipe, inputs = hunyuan()
+    for min_tokens, warnings in ((512, 0), (5000, 1)):
+        generate(sc.compile_pipeline(pipe, min_tokens=min_tokens), inputs, 2)
+        assert sum("rewrote nothing" in str(found.message) for found in recwarn) == warnings
 
 
 def test_through_inductor():

@@ -105,8 +105,11 @@ def sparse_attn_features(q, k, real_keys, bases, offsets, features, order, heads
     tl.store(order + slots, tokens, mask=inside)
 
 
-def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str) -> tuple[Tensor, Tensor]:
-    """Features (batch, key heads, tokens, 16) of tokens in their `roles`, "q", "k" or "qk", and their order so far."""
+def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str, order: Tensor) -> Tensor:
+    """Features (batch, key heads, tokens, 16) of tokens in their `roles`: "q", "k" or "qk".
+
+    The front of `order` is filled with each head's tokens as they come.
+    """
     batch, heads, n_k, dim = k.shape
     group, n_q, width = q.shape[1] // heads, q.shape[2], padded(dim)
     bases = k.new_empty(batch, heads, 2, width, FEATURES.value)
@@ -118,9 +121,8 @@ def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str) -> tu
     )  # fmt: skip
     length = n_k if "k" in roles else n_q
     features = k.new_empty(batch, heads, length, FEATURES.value, dtype=scratch_dtype(k))
-    order = k.new_empty(batch, heads, length, dtype=torch.int32)
     sparse_attn_features[batch * heads * cdiv(length, 64)](
-        strided(q[:, ::group]) if "q" in roles else None, strided(k) if "k" in roles else None, strided(real),
+        strided(q[:, ::group] if group > 1 else q) if "q" in roles else None, strided(k) if "k" in roles else None, strided(real),
         bases, offsets, features, order, heads, length, dim, width, TILE=64,
     )  # fmt: skip
-    return features, order
+    return features

@@ -1,7 +1,7 @@
 """A shorter way from Python to a kernel that has run before.
 
 Triton spends about 40 microseconds on each launch working out which compiled variant it needs. A call makes
-twenty launches, and at 16k tokens the card finishes them in less.
+fifteen launches, and on a small model the card would finish them sooner than that.
 """
 
 import functools
@@ -28,34 +28,40 @@ class Kernel:
         return functools.partial(self._launch, programs)
 
     def _launch(self, programs: int, *arguments: Any, **named: Any) -> None:
-        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        key = (device, _signature(arguments), *named.items())
-        if variant := self.variants.get(key):
-            variant[0][programs, 1, 1](*arguments, *variant[1])
+        device = torch._C._cuda_getDevice() if torch.cuda.is_initialized() else None
+        signature = [programs, device, *named.items()]
+        addresses = _with_addresses(arguments, signature.append)
+        if variant := self.variants.get(key := tuple(signature)):
+            variant[0](*addresses, *variant[1], stream=torch._C._cuda_getCurrentRawStream(device))
         elif (compiled := self.function[(programs,)](*arguments, **named)) is not None:  # None when interpreted
             if len(self.variants) == MOST_SIGNATURES:
                 self.variants.clear()
-            self.variants[key] = compiled, [named[name] for name in self.function.arg_names[len(arguments) :]]
+            rest = [named[name] for name in self.function.arg_names[len(arguments) :]]
+            self.variants[key] = compiled[programs, 1, 1], rest
 
 
-def _signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """At least what Triton specialises on: types, alignment and numbers."""
+def _with_addresses(arguments: tuple[Any, ...], note: Callable[[Any], None]) -> tuple[Any, ...]:
+    """The arguments with addresses for tensors. Notes what Triton specialises on: types, alignment and numbers."""
     found = []
     for x in arguments:
         kind = type(x)
-        if kind is Strided:
-            x = (x[0].dtype, x[0].data_ptr() & 15, x[1:])
-        elif kind is int or x is None:
-            pass
+        if kind is int or x is None:
+            note(x)
+        elif kind is Strided:
+            data, batch, head, token, dim = x
+            x = (data.data_ptr(), batch, head, token, dim)
+            note((data.dtype, x[0] & 15, batch, head, token, dim))
         elif isinstance(x, Tensor):
-            x = (x.dtype, x.data_ptr() & 15)
+            dtype, x = x.dtype, x.data_ptr()
+            note((dtype, x & 15))
         elif isinstance(x, tuple):
-            x = _signature(x)
+            note(kind)
+            x = _with_addresses(x, note)
         elif kind is tl.constexpr:
-            x = x.value
-        elif kind is float:
-            x = float
+            note(x.value)
         elif hasattr(x, "block_shape"):  # a descriptor
-            x = (x.base.dtype, *x.block_shape)
+            note((x.base.dtype, *x.block_shape))
+        else:
+            note(kind if kind is float else x)
         found.append(x)
     return tuple(found)

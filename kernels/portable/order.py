@@ -16,6 +16,7 @@ WINDOW = tl.constexpr(auto_spec.WINDOW)
 SPLIT_STEPS = tl.constexpr(auto_spec.SPLIT_STEPS)
 HALVINGS = tl.constexpr((auto_spec.WINDOW // auto_spec.SUB_BLOCK).bit_length() - 1)
 SAMPLE = tl.constexpr(256)  # tokens of a long run that set its direction
+TILE, MOVE = tl.constexpr(1024), tl.constexpr(2048)  # tokens binned, and moved, in one step
 BINS = tl.constexpr(64)  # places along a direction, for each class of token; tokens in one bin keep their order
 
 
@@ -65,11 +66,24 @@ def _destinations(bins, positions, left, cut, quota, lower_before, tied_before):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "length", "level"])
-def sparse_attn_split_runs(features, classes, source, target, all_bins, heads, length, level, TILE: tl.constexpr,
-                           MOVE: tl.constexpr, STAGES: tl.constexpr):  # fmt: skip
-    """One level of the tree above the windows: a program cuts one run in two."""
-    run, b, h = place(1 << level, heads)
+@triton.jit(do_not_specialize=["all_heads", "heads", "length", "levels"])
+def sparse_attn_split_runs(features, classes, orders, all_bins, progress, all_heads, heads, length, levels):
+    """The tree above the windows. A program cuts one run in two, once its parent has been cut.
+
+    Programs take tickets, level by level, so a parent has always started before its children wait for it.
+    """
+    ticket = tl.atomic_add(progress, 1, sem="relaxed")
+    node, head = ticket // all_heads + 1, (ticket % all_heads).to(tl.int64)  # node n has children 2n and 2n + 1
+    done = progress + 1 + head * (1 << levels)
+    if node > 1:
+        while tl.atomic_add(done + node // 2, 0, sem="acquire") == 0:
+            pass
+    level = tl.sum((node >> tl.arange(1, 17) > 0).to(tl.int32), 0)
+    run, b, h = node - (1 << level), head // heads, head % heads
+    source, target = (
+        orders + (level & 1) * all_heads.to(tl.int64) * length,
+        orders + (~level & 1) * all_heads.to(tl.int64) * length,
+    )
     windows = tl.cdiv(length, WINDOW)
     start = (run * windows >> level) * WINDOW
     size = tl.minimum(((run + 1) * windows >> level) * WINDOW, length) - start
@@ -83,7 +97,7 @@ def sparse_attn_split_runs(features, classes, source, target, all_bins, heads, l
 
     ALL_BINS: tl.constexpr = BINS if classes is None else 4 * BINS
     histogram = tl.zeros([ALL_BINS], tl.int32)
-    for offset in tl.range(0, size, TILE, num_stages=STAGES):
+    for offset in tl.range(0, size, TILE, num_stages=3):
         positions = offset + tl.arange(0, TILE)[None, :]
         real = positions < size
         tokens = tl.load(source + positions, mask=real, other=0)
@@ -102,6 +116,8 @@ def sparse_attn_split_runs(features, classes, source, target, all_bins, heads, l
         tl.store(target + places, tl.load(source + positions, mask=positions < size), mask=positions < size)
         counts = tl.sum(flags)
         lower, tied = lower + (counts & 0xFFFF), tied + (counts >> 16)
+    tl.debug_barrier()
+    tl.atomic_xchg(done + node, 1, sem="release")
 
 
 @triton.jit
@@ -137,20 +153,17 @@ def sparse_attn_split_windows(features, classes, order, heads, length):
 
 
 def content_order(q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | None, roles: str) -> Tensor:
-    features, order = describe_tokens(q, k, real, roles)
-    batch, heads, length = order.shape
-    windows = cdiv(length, auto_spec.WINDOW)
-    spare, bins, classes_argument = (
-        torch.empty_like(order),
-        torch.empty_like(order, dtype=torch.uint8),
-        strided(classes),
-    )
-    for level in range((windows - 1).bit_length()):
-        tile, move, stages, warps = (1024, 4096, 3, 8) if length >> level > 4096 else (512, 512, 2, 4)
-        sparse_attn_split_runs[(batch * heads) << level](
-            features, classes_argument, order, spare, bins, heads, length, level,
-            tile, move, stages, num_warps=warps,
-        )  # fmt: skip
-        order, spare = spare, order
+    batch, heads = k.shape[:2]
+    length = (k if "k" in roles else q).shape[2]
+    windows, classes_argument = cdiv(length, auto_spec.WINDOW), strided(classes)
+    levels = (windows - 1).bit_length()
+    orders = k.new_empty(2, batch, heads, length, dtype=torch.int32)  # each level reads one and writes the other
+    features, order = describe_tokens(q, k, real, roles, orders), orders[levels % 2]
+    if levels:
+        bins = torch.empty_like(order, dtype=torch.uint8)
+        progress = order.new_zeros(1 + (batch * heads << levels))
+        sparse_attn_split_runs[batch * heads * (2**levels - 1)](
+            features, classes_argument, orders, bins, progress, batch * heads, heads, length, levels, num_warps=8
+        )
     sparse_attn_split_windows[batch * heads * windows](features, classes_argument, order, heads, length)
     return order
