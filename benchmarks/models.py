@@ -13,9 +13,6 @@ import sparse_compile as sc
 from benchmarks.inputs import DINOV2, cosine, photograph
 from benchmarks.timing import chosen_cases, milliseconds, print_machine, print_ratios
 
-WAN_1_3B = {"num_attention_heads": 12, "ffn_dim": 8960, "num_layers": 30}
-WAN_14B = {"num_attention_heads": 40, "ffn_dim": 13824, "num_layers": 40}
-
 
 def dinov2(arguments: argparse.Namespace) -> None:
     """Pretrained, with default settings. Short lengths, with `min_tokens` lifted, show the break-even."""
@@ -40,15 +37,15 @@ def dinov2(arguments: argparse.Namespace) -> None:
         print(f"  cosine {cosine(sparse, dense):.4f}{density}", flush=True)
 
 
-def _wan(config: dict[str, int], height: int, width: int) -> tuple[nn.Module, dict[str, Any]]:
-    """Random weights, which show speed and never quality, and 81 frames of noise."""
+def _wan() -> tuple[nn.Module, dict[str, Any]]:
+    """Wan 1.3B with random weights, which show speed and never quality, and 81 frames of noise at 480p."""
     from diffusers import WanTransformer3DModel
 
     with torch.device("cuda"):
         torch.set_default_dtype(torch.bfloat16)
-        model = WanTransformer3DModel(**config).eval()
+        model = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30).eval()
         inputs = {
-            "hidden_states": torch.randn(1, 16, 21, height // 8, width // 8),
+            "hidden_states": torch.randn(1, 16, 21, 60, 104),
             "encoder_hidden_states": torch.randn(1, 512, 4096),
             "timestep": torch.tensor([500]),
         }
@@ -56,31 +53,23 @@ def _wan(config: dict[str, int], height: int, width: int) -> tuple[nn.Module, di
     return model, inputs
 
 
-def _wan_step(title: str, model: nn.Module, inputs: dict[str, Any], presets: list[str]) -> None:
-    """The blocks are compiled one by one, as diffusers advises, and the copies share their weights."""
-    calls = {}
-    for name in ("Inductor", *presets):
+def wan(arguments: argparse.Namespace) -> None:
+    """The blocks are compiled one by one, as diffusers advises."""
+    (model, inputs), calls = _wan(), {}
+    for name in ("Inductor", "sla", "auto"):
         own: Any = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
         sparse = {"backend": "sparse_attn", "options": {"preset": name, "keep": 0.125}}
         own.compile_repeated_blocks(fullgraph=True, **({} if name == "Inductor" else sparse))
         calls[name] = functools.partial(own, **inputs)
-    print_ratios(f"{title}, one step, keep 0.125", milliseconds(calls, turns=3 if len(presets) > 1 else 1))
-
-
-def wan(arguments: argparse.Namespace) -> None:
-    _wan_step("Wan 1.3B, 32,760 tokens", *_wan(WAN_1_3B, 480, 832), ["sla", "auto"])
-
-
-def wan_14b(arguments: argparse.Namespace) -> None:
-    _wan_step("Wan 14B, 75,600 tokens", *_wan(WAN_14B, 720, 1280), ["auto"])
+    print_ratios("Wan 1.3B, 32,760 tokens, one step, keep 0.125", milliseconds(calls, turns=3))
 
 
 def wan_pipeline(arguments: argparse.Namespace) -> None:
     """Twenty steps without guidance, planning afresh on every step and reusing the order."""
     from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline
 
-    model, inputs = _wan(WAN_1_3B, 480, 832)
-    pipe = WanPipeline(None, None, None, FlowMatchEulerDiscreteScheduler(shift=3.0), model)
+    model, inputs = _wan()
+    pipe = WanPipeline(None, None, None, scheduler=FlowMatchEulerDiscreteScheduler(shift=3.0), transformer=model)
     pipe.set_progress_bar_config(disable=True)
 
     def generate(steps: int) -> Tensor:
@@ -99,7 +88,7 @@ def wan_pipeline(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser, cases = chosen_cases(__doc__, [dinov2, wan, wan_14b, wan_pipeline])
+    parser, cases = chosen_cases(__doc__, [dinov2, wan, wan_pipeline])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dinov2", default=DINOV2, help="the model's name or folder")
     parser.add_argument("--patches", type=int, nargs="+", default=[128, 192], help="along each side of the photograph")

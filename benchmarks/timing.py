@@ -34,7 +34,7 @@ def milliseconds(calls: Mapping[str, Callable[[], Any]], turns: int = 6, seconds
     repeats = {}
     for name, call in calls.items():
         first = run(call, 1)  # compiles
-        repeats[name] = max(1, round(seconds / (run(call, 1) if first < 3 or turns > 2 else first)))
+        repeats[name] = 1 if first > 1 and turns < 3 else max(1, round(seconds / run(call, 1)))
     times: dict[str, list[float]] = {name: [] for name in calls}
     for turn in range(turns):
         for name in reversed(list(calls)) if turn % 2 else calls:  # a call inherits the heat of the one before

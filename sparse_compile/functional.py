@@ -1,10 +1,11 @@
 """Sparse attention as functions, for eager or compiled code."""
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
 from sparse_compile.kernels import ops
 from sparse_compile.kernels.limits import check_broadcast, check_tensors
@@ -102,6 +103,8 @@ def to_pattern(blocks: BlockMask | Tensor, block_size: tuple[int, int] = (128, 1
     brings its own block size, and its partial blocks are taken whole: its `mask_mod` is not applied inside them.
     """
     if isinstance(blocks, BlockMask):
+        if blocks.mask_mod is not noop_mask and blocks.kv_num_blocks.any():
+            warnings.warn("the pattern takes the BlockMask's partial blocks whole, without its mask_mod", stacklevel=2)
         return to_pattern(blocks.to_dense().bool(), blocks.BLOCK_SIZE)
     if not isinstance(blocks, Tensor) or blocks.dtype != torch.bool or not 2 <= blocks.dim() <= 4:
         raise ValueError("to_pattern takes a BlockMask, or a boolean map (batch, heads, query blocks, key blocks)")

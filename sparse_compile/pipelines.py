@@ -148,7 +148,8 @@ class _Runner:
         if layout and settings.preset in TILED_PRESETS and not (settings.grid or settings.spans):
             grid_options = {"grid": layout.grid, "grid_start": layout.grid_start}
         if grid_options != self.grid_options:
-            compiler = torch.compile(backend="sparse_attn", options=self.options | grid_options)
+            options: Any = self.options | grid_options
+            compiler = torch.compile(backend="sparse_attn", options=options)
             self.compiled = {block: compiler(block._call_impl) for block in self.blocks.values()}
             self.grid_options = grid_options
 
@@ -166,7 +167,8 @@ class _Runner:
 
 def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost modules of the classes that the model says it repeats."""
-    kinds, found = set(getattr(model, "_repeated_blocks", None) or ()), {}
+    kinds = set(getattr(model, "_repeated_blocks", None) or ())
+    found: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
         if kinds & {kind.__name__ for kind in type(module).__mro__} and not any(
             path.startswith(f"{p}.") for p in found

@@ -162,9 +162,9 @@ def test_patterns_from_a_block_map_and_a_block_mask():
     def documents(b, h, i, j):
         return (i // 256 == j // 256) & (j <= i)
 
-    got = sc.block_sparse_attention(
-        q, k, v, **sc.to_pattern(create_block_mask(documents, 1, 1, 512, 512, "cpu")), is_causal=True
-    )
+    with pytest.warns(UserWarning, match="partial blocks"):
+        pattern = sc.to_pattern(create_block_mask(documents, 1, 1, 512, 512, "cpu"))
+    got = sc.block_sparse_attention(q, k, v, **pattern, is_causal=True)
     assert_close(got, attention(q, k, v, documents(0, 0, torch.arange(512)[:, None], torch.arange(512))))
 
 

@@ -122,7 +122,7 @@ def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str, order
     length = n_k if "k" in roles else n_q
     features = k.new_empty(batch, heads, length, FEATURES.value, dtype=scratch_dtype(k))
     sparse_attn_features[batch * heads * cdiv(length, 64)](
-        strided(q[:, ::group] if group > 1 else q) if "q" in roles else None, strided(k) if "k" in roles else None, strided(real),
-        bases, offsets, features, order, heads, length, dim, width, TILE=64,
+        strided(q[:, ::group] if group > 1 else q) if "q" in roles else None, strided(k) if "k" in roles else None,
+        strided(real), bases, offsets, features, order, heads, length, dim, width, TILE=64,
     )  # fmt: skip
     return features

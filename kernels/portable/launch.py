@@ -28,7 +28,7 @@ class Kernel:
         return functools.partial(self._launch, programs)
 
     def _launch(self, programs: int, *arguments: Any, **named: Any) -> None:
-        device = torch._C._cuda_getDevice() if torch.cuda.is_initialized() else None
+        device = torch._C._cuda_getDevice() if torch.cuda.is_initialized() else -1
         signature = [programs, device, *named.items()]
         addresses = _with_addresses(arguments, signature.append)
         if variant := self.variants.get(key := tuple(signature)):
