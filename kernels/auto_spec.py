@@ -26,7 +26,7 @@ ROW_STEP = 7919  # ties between equal ranks are broken by a number made from row
 PROBES = 128
 LEVELS = 32  # densities to try, from LOWEST_DENSITY to 1 in equal ratios
 LOWEST_DENSITY = 1 / 64
-CAUTION = 1.0  # standard errors of the sampled squared error that must fit within the target too
+CAUTION = 4.0  # standard errors of the sampled squared error that must fit within the target too
 LEAST_WEIGHT = 0.02  # a row left with less of its weight counts as lost whole: what remains of it is rounding
 
 
