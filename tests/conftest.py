@@ -39,9 +39,16 @@ def _parameters(candidates):
     return [pytest.param(p, id=p.name, marks=[pytest.mark.gpu] if p.device == "cuda" else []) for p in candidates]
 
 
+def _plans_by_content(request):
+    options = request.node.callspec.params.get("options")
+    return options and "preset" not in options and options.get("keep") != 1
+
+
 @pytest.fixture(params=_parameters([CPU, *GPU_PATHS] if HAS_GPU else [CPU, INTERPRETER]))
 def path(request):
     """Each way of running the kernels that this machine has."""
+    if request.param is INTERPRETER and _plans_by_content(request):
+        pytest.skip("too slow to interpret; test_auto.py interprets the planning kernels")
     with paths.only(request.param.kernels):
         yield request.param
 

@@ -113,8 +113,8 @@ def test_one_decisive_key_is_found(path):
 
 
 @pytest.mark.parametrize("preset", ["auto", "sla", "h3"])
-def test_protected_tokens_are_exact_as_queries_and_as_keys(path, preset):
-    q, k, v = path.put(*torch.randn(3, 1, 1, 1100, 64))
+def test_protected_tokens_are_exact_as_queries_and_as_keys(fast_path, preset):
+    q, k, v = fast_path.put(*torch.randn(3, 1, 1, 1100, 64))
     spans, options = [(500, 540), (1090, 1100)], {"preset": preset, "keep": 0.1}
     out, call = recorded(q, k, v, protect=spans, **options)
     assert call.density < 0.75

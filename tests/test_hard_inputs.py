@@ -100,8 +100,8 @@ def test_grouped_heads(path, options):
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [*((d, d) for d in (20, 40, 72, 80, 96, 160, 256, 512)), (192, 128)])
-def test_head_sizes(path, dim, value_dim):
-    q, k, v = (path.randn(1, 1, 200, size).requires_grad_() for size in (dim, dim, value_dim))
+def test_head_sizes(fast_path, dim, value_dim):
+    q, k, v = (fast_path.randn(1, 1, 200, size).requires_grad_() for size in (dim, dim, value_dim))
     with sc.record() as log:
         out = sc.attention(q, k, v, min_tokens=0, target_error=1e-4)
     assert log.calls[0].sparse if dim <= 256 else "head size" in log.calls[0].reason
@@ -125,10 +125,8 @@ def test_batch_dimensions_broadcast_as_in_sdpa(device, query, key, mask):
 
 @pytest.mark.parametrize("precision", [None, "int8"])
 @pytest.mark.parametrize(("qk", "v", "dtype"), [(0, 2000, torch.half), (30, 1, torch.half), (0, 1e5, torch.bfloat16)])
-def test_range(path, qk, v, dtype, precision):
-    if path.name == "interpreter" and dtype == torch.bfloat16:
-        pytest.skip("the interpreter cannot multiply bf16")
-    q, v = (torch.full((1, 1, 400, 64), fill, dtype=dtype, device=path.device) for fill in (qk, v))
+def test_range(fast_path, qk, v, dtype, precision):
+    q, v = (torch.full((1, 1, 400, 64), fill, dtype=dtype, device=fast_path.device) for fill in (qk, v))
     with sc.record() as log:
         assert_close(sc.attention(q, q, v, min_tokens=0, precision=precision), v)
     assert log.calls[0].density < 1
@@ -145,7 +143,7 @@ def test_zeros_and_ties(path, options):
 @pytest.mark.parametrize("options", [{"min_tokens": 0}, {**SPARSE, "precision": "int8"}], ids=["auto", "int8"])
 @pytest.mark.parametrize("where", range(3))
 def test_a_nan_shows_in_its_own_head_only(path, where, options):
-    tensors = path.put(*clustered(1, 2, 300 if path.name == "interpreter" else 1500, 64))
+    tensors = path.put(*clustered(1, 2, 1500, 64))
     clean = sc.attention(*tensors, **options)
     tensors[where][0, 1, 250, 7] = torch.nan
     out = sc.attention(*tensors, **options)

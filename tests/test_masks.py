@@ -59,9 +59,9 @@ def test_rows_of_only_the_most_negative_number_weigh_every_key(path):
 
 
 @pytest.mark.parametrize("rows", [1, 260])
-def test_any_bias_is_exact_at_any_keep(path, rows):
-    q, k, v = (path.randn(1, heads, 260, 64) for heads in (4, 2, 2))
-    bias = path.randn(1, 1 if rows == 1 else 4, rows, 260)
+def test_any_bias_is_exact_at_any_keep(fast_path, rows):
+    q, k, v = (fast_path.randn(1, heads, 260, 64) for heads in (4, 2, 2))
+    bias = fast_path.randn(1, 1 if rows == 1 else 4, rows, 260)
     assert_close(sc.attention(q, k, v, bias, enable_gqa=True, keep=0.1, min_tokens=0), attention(q, k, v, bias))
 
 
@@ -80,9 +80,9 @@ def test_a_hidden_value_never_reaches_a_row(fast_path, name, preset):
 
 
 @pytest.mark.parametrize("future", [1e4, math.nan])
-def test_future_values_never_reach_earlier_rows(path, future):
-    tokens, change = (700, 512) if path.name == "interpreter" else (4096, 3000 if future == 1e4 else 3072)
-    q, k, v = path.put(*clustered(1, 1, tokens, 64, shuffle=False))
+def test_future_values_never_reach_earlier_rows(fast_path, future):
+    tokens, change = 4096, 3000 if future == 1e4 else 3072  # a NaN spreads through its own block, as in SDPA
+    q, k, v = fast_path.put(*clustered(1, 1, tokens, 64, shuffle=False))
     before = sc.attention(q, k, v, is_causal=True, keep=0.5, min_tokens=0)
     v[:, :, change:] = future
     after = sc.attention(q, k, v, is_causal=True, keep=0.5, min_tokens=0)

@@ -1,0 +1,50 @@
+"""The examples and the README's code run."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def run(*arguments):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, env=environment, text=True)
+
+
+@pytest.mark.parametrize("name", ["h3", "vsa", "veda"])
+def test_a_method_runs_sparsely(name):
+    densities = [float(found) for found in re.findall(r"density ([\d.]+)", run(f"examples/{name}.py"))]
+    assert densities and max(densities) < 0.5
+
+
+def test_sla_learns():
+    losses = [float(found) for found in re.findall(r"dense ([\d.]+)", run("examples/sla.py"))]
+    assert losses[-1] < losses[0]
+
+
+def test_sparsevlm_sees_the_cat_with_fewer_tokens():
+    full, pruned = run("examples/sparsevlm.py", "--side", "512").splitlines()[-2:]
+    assert "cat" in full.lower() and "cat" in pruned.lower()
+    assert int(pruned.split()[1]) < int(full.split()[2])
+
+
+def test_torchrun():
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
+    assert float(run(*launcher, "examples/torchrun_heads.py").split()[-1]) < 1e-5
+
+
+def test_the_demo():
+    printed = run("examples/demo.py", "--patches", "46")
+    assert "12 of 12 rewritten" in printed
+    assert 0.993 < float(printed.split()[-1]) < 1
+
+
+def test_the_readme():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    setup = "import torch; model = torch.nn.TransformerEncoderLayer(32, 1, 32, 0.0); inputs = torch.randn(2048, 1, 32)"
+    assert "1 of 1 rewritten" in run("-c", "\n".join([setup, *blocks]))
