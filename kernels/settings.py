@@ -10,7 +10,7 @@ from typing import Any
 FORMAT = 1  # of the stored text; exported graphs hold it, so old formats must keep loading
 MAX_TOKENS = 2**21
 MAX_HEAD_SIZE = 256
-BREAK_EVEN_TOKENS = {"cpu": 2048, "cuda": 16384}  # docs/benchmarks.md has the measurement
+BREAK_EVEN_TOKENS = {"cpu": 4096, "cuda": 16384}  # docs/benchmarks.md has the measurement
 DEFAULT_TARGET_ERROR = 0.05
 
 PRESETS: dict[str, dict[str, Any]] = {

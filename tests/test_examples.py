@@ -39,12 +39,12 @@ def test_torchrun():
 
 
 def test_the_demo():
-    printed = run("examples/demo.py", "--patches", "46")
+    printed = run("examples/demo.py", "--patches", "64")
     assert "12 of 12 rewritten" in printed
     assert 0.993 < float(printed.split()[-1]) < 1
 
 
 def test_the_readme():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    setup = "import torch; model = torch.nn.TransformerEncoderLayer(32, 1, 32, 0.0); inputs = torch.randn(2048, 1, 32)"
+    setup = "import torch; model = torch.nn.TransformerEncoderLayer(32, 1, 32, 0.0); inputs = torch.randn(4096, 1, 32)"
     assert "1 of 1 rewritten" in run("-c", "\n".join([setup, *blocks]))

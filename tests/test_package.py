@@ -39,7 +39,7 @@ def test_the_wheel_runs_outside_the_checkout_with_no_import(tmp_path):
     script = """
 import sys, torch
 attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x, scale=0.1)
-x = torch.randn(1, 1, 2048, 16)
+x = torch.randn(1, 1, 4096, 16)
 out = torch.compile(attend, backend="sparse_attn", options={"preset": "sla"})(x)
 assert not torch.allclose(out, attend(x), atol=1e-2)
 assert "sparse_compile.kernels.portable" not in sys.modules

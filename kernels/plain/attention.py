@@ -37,7 +37,8 @@ def _table(exact: Tensor, summary: Tensor | None, size: int) -> Tensor:
     return torch.cat([*parts, torch.zeros_like(parts[0][:, :, :1])], 2)
 
 
-def _walk(problem: Problem, q: Tensor) -> Iterator[_Rows]:
+def _walk(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_Rows]:
+    """With `fused`, the products are left to the caller, and `logits` has one row: what to add to them."""
     block_q, block_k = problem.block_size
     _, heads, row_count, columns = problem.blocks.shape
     k, (summary_k, summary_v) = problem.k, problem.summaries or (None, None)
@@ -56,7 +57,7 @@ def _walk(problem: Problem, q: Tensor) -> Iterator[_Rows]:
     widths, offsets, done = counts.tolist(), torch.arange(block_k, device=q.device), 0
     while done < len(widths):
         width, summary_blocks = max(widths[done], 1), per_head - 1 - columns
-        rows = by_count[done : done + max(1, LOGITS_AT_ONCE // ((width + summary_blocks) * block_q * block_k))]
+        rows = by_count[done : done + max(1, (LOGITS_AT_ONCE << 3 * fused) // ((width + summary_blocks) * block_q * block_k))]
         done += len(rows)
         states = blocks[rows]
         kinds, picks = (states.where(states != SUMMARY, 0) - 1).sort(dim=1, stable=True)  # partial, whole, the rest
@@ -66,13 +67,13 @@ def _walk(problem: Problem, q: Tensor) -> Iterator[_Rows]:
         head = rows // row_count
         entries += (head // problem.group * per_head)[:, None]
         k, v = (x.index_select(0, entries.flatten()).view(len(rows), -1, x.shape[2]) for x in (keys, values))
-        logits = rounded_q[rows] * problem.scale @ k.mT
+        logits = q.new_zeros(len(rows), 1, k.shape[1]) if fused else rounded_q[rows] * problem.scale @ k.mT
         if centre is not None:
             logits += q[rows] * problem.scale @ centre[head // problem.group, :, None]
 
         if partial := int((kinds == PARTIAL).sum(1).max()):
             tokens = (picks[:, :partial, None] * block_k + offsets).flatten(1)[:, None]
-            slots = ((rows % row_count * block_q)[:, None] + torch.arange(block_q, device=q.device))[..., None]
+            slots = ((rows % row_count * block_q)[:, None] + torch.arange(logits.shape[1], device=q.device))[..., None]
             front, at = logits[..., : partial * block_k], head[:, None, None]
             masked = problem.mask.restrict(front, at // heads, at % heads, slots, tokens)
             front.copy_(masked.where(tokens < problem.k.shape[2], -torch.inf))
@@ -86,17 +87,31 @@ def _walk(problem: Problem, q: Tensor) -> Iterator[_Rows]:
         yield _Rows(rows, entries, q[rows], k, v, logits)
 
 
+def _softmax(part: _Rows) -> tuple[Tensor, Tensor]:
+    top = part.logits.amax(2, keepdim=True).clamp(min=-1e30)
+    weights = part.logits.sub_(top).exp_()
+    total = weights.sum(2, keepdim=True)
+    return (weights @ part.v / total).where(total != 0, 0), top + total.log()
+
+
+def _fused_softmax(part: _Rows, scale: float) -> tuple[Tensor, Tensor]:
+    """The same through PyTorch's own CPU kernel, which keeps the logits in the cache."""
+    q, k, v, bias = (x[:, None] for x in (part.q, part.k, part.v, part.logits))
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+    has_keys = (part.logits > -torch.inf).any(2, keepdim=True)
+    return out[:, 0].where(has_keys, 0), lse.mT.where(has_keys, -torch.inf)
+
+
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     """Fills `out`, and `lse` with each row's log-sum-exp. A row with no key gives zeros and -inf."""
     q = problem.q if problem.q_order is None else to_slots(problem.q, problem.q_order)
     shape = (problem.blocks.shape[:3].numel(), problem.block_size[0])
     outs, lses = out.new_empty(*shape, out.shape[3]), lse.new_empty(*shape, 1)
-    for part in _walk(problem, q):
-        top = part.logits.amax(2, keepdim=True).clamp(min=-1e30)
-        weights = part.logits.sub_(top).exp_()
-        total = weights.sum(2, keepdim=True)
-        outs[part.rows] = (weights @ part.v / total).where(total != 0, 0).to(out.dtype)
-        lses[part.rows] = (top + total.log()).to(lse.dtype)
+    mask, is_plain = problem.mask, q.is_cpu and not problem.int8 and q.shape[3] == out.shape[3]
+    fused = is_plain and not mask.depends_on_query and mask.floor is None
+    for part in _walk(problem, q, fused):
+        rows, log_totals = _fused_softmax(part, problem.scale) if fused else _softmax(part)
+        outs[part.rows], lses[part.rows] = rows.to(out.dtype), log_totals.to(lse.dtype)
     for target, rows in ((out, outs), (lse[..., None], lses)):
         rows = rows.view(*q.shape[:2], -1, rows.shape[2])[:, :, : q.shape[2]]
         target.copy_(rows if problem.q_order is None else to_tokens(rows, problem.q_order, out.shape[2]))

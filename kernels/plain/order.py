@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparse_compile.kernels.auto_spec import DIRECTIONS, GOLDEN, SAMPLES, SPLIT_STEPS, SUB_BLOCK, SUBSPACE_STEPS, WINDOW
-from sparse_compile.kernels.pattern import cdiv, to_slots
+from sparse_compile.kernels.pattern import cdiv
 
 
 def scatter(i: Tensor) -> Tensor:
@@ -79,9 +79,10 @@ def _sort_runs(features: Tensor, classes: Tensor | None, order: Tensor, bounds: 
     slots = bounds[:-1, None] + torch.arange(width, device=order.device)
     real = slots < bounds[1:, None]
     tokens = order[:, :, slots.clamp(max=length - 1)]
-    y = to_slots(features, tokens.flatten(2)).unflatten(2, slots.shape) * real[..., None]
-    y = (y - y.sum(3, keepdim=True) / real.sum(1).clamp(min=1)[:, None, None]) * real[..., None]
-    direction = y.take_along_dim(y.square().sum(4).argmax(3)[..., None, None], 3)  # the farthest token
+    starts = torch.arange(order.shape[:2].numel(), device=order.device).view(*order.shape[:2], 1, 1) * length
+    y = F.embedding(tokens + starts, features.flatten(0, 2)).mul_(real[..., None])
+    y.sub_(y.sum(3, keepdim=True) / real.sum(1).clamp(min=1)[:, None, None]).mul_(real[..., None])
+    direction = y.take_along_dim(y.norm(dim=4).argmax(3)[..., None, None], 3)  # the farthest token
     for _ in range(SPLIT_STEPS):
         direction = F.normalize((direction @ y.mT).sign() @ y, dim=-1)
     along = zero_if_not_finite((direction @ y.mT)[..., 0, :])
