@@ -57,7 +57,9 @@ def _walk(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_Rows]:
     widths, offsets, done = counts.tolist(), torch.arange(block_k, device=q.device), 0
     while done < len(widths):
         width, summary_blocks = max(widths[done], 1), per_head - 1 - columns
-        rows = by_count[done : done + max(1, (LOGITS_AT_ONCE << 3 * fused) // ((width + summary_blocks) * block_q * block_k))]
+        rows = by_count[
+            done : done + max(1, (LOGITS_AT_ONCE << 3 * fused) // ((width + summary_blocks) * block_q * block_k))
+        ]
         done += len(rows)
         states = blocks[rows]
         kinds, picks = (states.where(states != SUMMARY, 0) - 1).sort(dim=1, stable=True)  # partial, whole, the rest
