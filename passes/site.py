@@ -36,7 +36,7 @@ def module_path(node: Node) -> str:
     """The innermost module's dotted path, from any of Dynamo's and export's spellings."""
     stack = node.meta.get("nn_module_stack")
     path = list(stack.values())[-1][0] if stack else ""
-    path = re.sub(r"getattr\(|\)|\.__dict__|\['_modules'\]|\._modules", "", path)
+    path = re.sub(r"getattr\(|(?<=')\)|\.__dict__|\['_modules'\]|\._modules", "", path)
     path = re.sub(r"^[LG]\['args'\]\[\d+\]|^[LG]\['\w+'\]", "", path)
     path = re.sub(r"\[slice\([^\]]*\]", "", path)
     return re.sub(r"(?:\[|, )'?([\w-]+)'?\]?", r".\1", path).lstrip(".")

@@ -74,10 +74,11 @@ def _by_layer(run: Run) -> str:
     density.set(xlabel="layer", ylabel="density", ylim=(0, 1))
     error.plot([call.estimated_error for call in run.calls], "o-", label="estimated")
     error.plot([call.error for call in run.calls], "x--", label="true")
+    error.margins(y=0.3)
     error.set(xlabel="layer", ylabel="mean head error", ylim=(0, None))
     error.legend()
     for panel in (density, error):
-        panel.locator_params(axis="x", integer=True)
+        panel.locator_params(axis="x", integer=True, min_n_ticks=1)
     return _picture(figure.savefig, "density and error by layer")
 
 
