@@ -118,11 +118,11 @@ def plot(arguments: argparse.Namespace) -> list[Row]:
         for preset, label in (("sla", "SLA's top-k"), ("auto", "auto, fixed keep")):
             points = [(row["density"], row["head_error"]) for row in own if row["preset"] == preset and row["keep"]]
             panel.plot(*zip(*points), "o-", label=label)
-        default = next(row for row in own if not row["keep"])
-        panel.plot(default["density"], default["head_error"], "k*", markersize=11, label="auto, default")
+        for row in (row for row in own if not row["keep"]):
+            panel.plot(row["density"], row["head_error"], "k*", markersize=11, label="auto, default")
         panel.set(title=model, xlabel="density", xlim=(0, 0.55))
     panels[0, 0].set(ylabel="mean head error", ylim=(0, None))
-    panels[0, -1].legend()
+    panels[0, 0].legend()
     figure.savefig(arguments.results.with_suffix(".png"), dpi=110, bbox_inches="tight")
     return []
 
