@@ -20,5 +20,5 @@ $(BIN)/python:
 
 .PRECIOUS: $(VENV)/%.installed
 $(VENV)/%.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

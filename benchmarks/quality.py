@@ -122,7 +122,7 @@ def plot(arguments: argparse.Namespace) -> list[Row]:
             panel.plot(row["density"], row["head_error"], "k*", markersize=11, label="auto, default")
         panel.set(title=model, xlabel="density", xlim=(0, 0.55))
     panels[0, 0].set(ylabel="mean head error", ylim=(0, None))
-    panels[0, 0].legend()
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="lower center", bbox_to_anchor=(0.5, 0.97), ncols=3)
     figure.savefig(arguments.results.with_suffix(".png"), dpi=110, bbox_inches="tight")
     return []
 

@@ -32,7 +32,7 @@ inputs = processor(text=prompt, images=[image], return_tensors="pt").to(device, 
 features = model.get_image_features(inputs.pixel_values, inputs.pixel_attention_mask, return_dict=True)
 is_visual = inputs.input_ids[0] == model.config.image_token_id
 tokens = model.get_input_embeddings()(inputs.input_ids[0])
-tokens[is_visual] = features.pooler_output.flatten(0, -2)
+tokens[is_visual] = torch.cat([part.flatten(0, -2) for part in features.pooler_output])
 places = is_visual.nonzero()[:, 0]
 end = int(places[-1]) + 1
 

@@ -7,8 +7,6 @@ import os
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import sparse_compile as sc
@@ -21,15 +19,9 @@ if on_gpus:
 dist.init_process_group("nccl" if on_gpus else "gloo")
 mesh, options = dist.init_device_mesh(device, (ranks,)), {"keep": 0.25, "min_tokens": 0}
 
-
-@torch.compile(backend="sparse_attn", options=options)
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v)
-
-
 torch.manual_seed(0)
 tensors = torch.randn(3, 1, 2 * ranks, 2048, 64).to(device, dtype)
-out = attend(*(distribute_tensor(x, mesh, [Shard(1)]) for x in tensors)).full_tensor()
+out = sc.attention(*(distribute_tensor(x, mesh, [Shard(1)]) for x in tensors), **options).full_tensor()
 if dist.get_rank() == 0:
     print(f"largest difference from one process: {(out - sc.attention(*tensors, **options)).abs().max():.1e}")
 dist.destroy_process_group()
