@@ -1,10 +1,12 @@
 """The pass: finds every attention in a graph and its subgraphs, and rewrites those that can go sparse."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Node
 
 from sparse_compile.kernels.settings import Settings, parse
@@ -15,6 +17,7 @@ from sparse_compile.passes.replace import replace_attention
 from sparse_compile.passes.site import Attention, Site, matches, module_path
 
 _ARGUMENTS = [field.name for field in dataclasses.fields(Attention)]
+_OWN_BACKWARD = "it is inside an autograd.Function, whose own backward would not match a sparse forward"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Rewriter:
     def run(self, module: GraphModule, example_inputs: Sequence[Any] = (), barred: str | None = None) -> list[Site]:
         """Rewrite in place, and return the sites in the order in which they run."""
         inputs = dict(zip(module.graph.find_nodes(op="placeholder"), example_inputs))
-        sites, seen = [], set()
+        sites, seen, barred = [], set(), barred or _running_inside_own_backward()
         for node in list(module.graph.nodes):
             child = getattr(module, str(node.target), None) if node.op == "get_attr" else None
             if isinstance(child, GraphModule) and node.target not in seen:
@@ -104,6 +107,24 @@ def _dense(node: Node, reason: str) -> Site:
 
 
 def _own_backward(subgraph: str) -> str | None:
-    if subgraph.startswith(("fwd_body", "bwd_body")):
-        return "it is inside an autograd.Function, whose own backward would not match a sparse forward"
+    return _OWN_BACKWARD if subgraph.startswith(("fwd_body", "bwd_body")) else None
+
+
+def _running_inside_own_backward() -> str | None:
+    """Dynamo calls a Function that it cannot trace, and compiles its forward apart: only the stack shows that."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        # The forward is a caller, or it is the frame whose variables Dynamo's `_compile` was given.
+        function = frame.f_code.co_name
+        variables: Any = (
+            frame.f_locals
+            if function == "forward"
+            else frame.f_locals.get("locals")
+            if function == "_compile"
+            else None
+        )
+        for x in variables.values() if hasattr(variables, "values") else ():
+            is_context = issubclass(type(x), BackwardCFunction)
+            if is_context and any(x.needs_input_grad) and "Checkpoint" not in type(x).__name__:  # that reruns forward
+                return _OWN_BACKWARD
     return None
