@@ -38,7 +38,8 @@ def replace_attention(node: Node, call: Attention, settings: Settings, inputs: M
     constants = (fake.scale, fake.is_causal, result.dtype, settings.encode())
     if is_sharded:  # DTensor's own tracing happens later, in AOTAutograd
         arguments = (call.query, call.key, call.value, mask, None, *constants, None, module)
-        node.op, node.target, node.args, node.kwargs = "call_function", sharded.sharded_attention, arguments, {}
+        node.op, node.target, node.args = "call_function", sharded.sharded_attention, arguments
+        node.kwargs = {"result_dims": sharded.sharded_dims(result)}  # later nodes were traced against SDPA's
     else:
         _insert_op(node, call, factors, source, constants)
     return Site(module, True, None, decide.describe_shape(fake), decide.length_condition(fake, settings))

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sparse_compile.backend import warn_of_nothing_rewritten
+from sparse_compile.clock import Clock
 from sparse_compile.kernels import steps
 from sparse_compile.kernels.settings import TILED_PRESETS
 from sparse_compile.layouts import Layout, find_layout
 from sparse_compile.options import parse_options
 from sparse_compile.passes.site import matches
-from sparse_compile.steps import Steps
 
 Pipeline = TypeVar("Pipeline")
 
@@ -36,12 +36,11 @@ def compile_pipeline(
     negative. The options are the backend's.
     """
     schedule = {"dense_steps": dense_steps, "dense_last_steps": dense_last_steps, "refresh_steps": refresh_steps}
-    Steps(1, **schedule)  # type: ignore[arg-type]
+    clock, layers = Clock(pipe, schedule), tuple(dense_layers)
     if parse_options(options).inductor.get("triton.cudagraphs"):
         raise ValueError("option 'mode' must not use CUDA graphs, whose replays cannot follow the steps")
     if not (models := _transformers(pipe)):
         raise TypeError(f"compile_pipeline needs a diffusers pipeline with a transformer, not a {type(pipe).__name__}")
-    clock, layers = _Clock(pipe, schedule), tuple(dense_layers)
     runners = [_Runner(model, clock, layers, options) for model in models]  # each checks before any is installed
     restore_pipeline(pipe)
     for runner in runners:
@@ -63,37 +62,10 @@ def _transformers(pipe: Any) -> list[nn.Module]:
     return [getattr(part, "_orig_mod", part) for part in dict.fromkeys(found)]
 
 
-class _Clock:
-    """Counts steps and guidance branches by watching the timestep that the transformers are given."""
-
-    def __init__(self, pipe: Any, schedule: dict[str, Any]) -> None:
-        self.pipe, self.schedule = pipe, schedule
-        self.timesteps: Any = None
-        self.timestep: Tensor | None = None
-        self.steps, self.total, self.index, self.branch = Steps(1), 0, 0, 0
-
-    def tick(self, timestep: Any) -> Any:
-        """The context of the run that is about to start."""
-        scheduler = self.pipe.scheduler
-        timestep = torch.as_tensor(getattr(scheduler, "step_index", 0) or 0 if timestep is None else timestep)
-        if scheduler.timesteps is not self.timesteps:  # every generation sets new ones, also after an interruption
-            self.timesteps, self.index, self.branch = scheduler.timesteps, 0, 0
-            self.total = max(1, len(self.timesteps) - (getattr(scheduler, "begin_index", None) or 0))
-            self.steps = Steps(self.total, **self.schedule)
-        elif self.timestep is not None and torch.equal(timestep, self.timestep.to(timestep.device)):
-            self.branch += 1
-        else:
-            self.index, self.branch = self.index + 1, 0
-        self.timestep = timestep.clone()
-        if self.index >= self.total:  # the transformer is being used on its own
-            return Steps(1, dense_steps=0).step(0)
-        return self.steps.step(self.index, self.branch)
-
-
 class _Runner:
     """Stands in for one transformer's call, in the place where `Module.compile` puts its own."""
 
-    def __init__(self, model: nn.Module, clock: _Clock, dense_layers: tuple[int, ...], options: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, clock: Clock, dense_layers: tuple[int, ...], options: dict[str, Any]) -> None:
         self.model, self.clock, self.rewriter = model, clock, parse_options(options).rewriter
         # A block's graph does not know the block's path, so modules are chosen when the op runs.
         self.options = {key: given for key, given in options.items() if key not in ("include", "exclude")}
@@ -125,7 +97,7 @@ class _Runner:
         layout = find_layout(self.model, inputs)
         self._compile(layout)
         limit = max(RECOMPILES, torch._dynamo.config.recompile_limit)
-        with self.clock.tick(inputs.get("timestep")), torch._dynamo.config.patch(recompile_limit=limit):
+        with self.clock.tick(inputs), torch._dynamo.config.patch(recompile_limit=limit):
             step = steps.current.get()
             assert step is not None
             step.layer_reason, step.idle_reasons = self._layer_reason, []
@@ -160,9 +132,9 @@ class _Runner:
         return {key: spans for key, spans in found.items() if self.options.get(key) is None}
 
     def _layer_reason(self, path: str) -> str | None:
-        return (
-            "its block is one of dense_layers" if matches(path, self.dense_layers) else self.rewriter.deselected(path)
-        )
+        if matches(path, self.dense_layers):
+            return "its block is one of dense_layers"
+        return self.rewriter.deselected(path)
 
 
 def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -170,8 +142,7 @@ def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     kinds = set(getattr(model, "_repeated_blocks", None) or ())
     found: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
-        if kinds & {kind.__name__ for kind in type(module).__mro__} and not any(
-            path.startswith(f"{p}.") for p in found
-        ):
+        is_repeated = any(kind.__name__ in kinds for kind in type(module).__mro__)
+        if is_repeated and not any(path.startswith(f"{outer}.") for outer in found):
             found[path] = module
     return found

@@ -17,29 +17,74 @@ from models import Block, rewriting_backend, sparse
 from reference import assert_close, clustered, error, gradients
 from torch import nn
 from torch._dynamo.backends.registry import lookup_backend
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import register_sharding
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import sparse_compile as sc
 
 OPTIONS = {"keep": 0.4, "min_tokens": 512}
 
 
-def dtensor(mesh):
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+def shard_sdpa_by(*places):
+    """On the CPU torch has no rule for sharding SDPA, which Dynamo needs before the pass sees it. CUDA has one."""
 
-    def attend(q, k, v, mask):  # torch takes minutes to find a sharding for SDPA itself on the CPU
+    @register_sharding(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
+    def _(*arguments, attn_mask=None, **_):
+        mask = [] if attn_mask is None else [Replicate()]
+        return [([place] * 2, [place] * 3 + [None] * (len(arguments) - 3) + mask) for place in places]
+
+
+def dtensor(mesh):
+    def attend(q, k, v, mask):
         return sc.attention(q, k, v, mask, **OPTIONS)
+
+    def sdpa(q, k, v, mask=None):
+        return F.scaled_dot_product_attention(q, k, v, mask)
 
     tensors, mask = clustered(2, 2, 1024, 32), torch.zeros(2, 1, 1, 1024)
     mask[1, ..., 900:] = -torch.inf
-    want = gradients(lambda *xs: sc.attention(*xs, mask, **OPTIONS), tensors, tensors[0])
-    assert error(want[0], F.scaled_dot_product_attention(*tensors, mask)) > 1e-3
+    want = gradients(lambda *xs: attend(*xs, mask), tensors, tensors[0])
+    assert error(want[0], sdpa(*tensors, mask)) > 1e-3
+    shard_sdpa_by(Replicate(), Shard(0), Shard(1))
     for place in (Shard(0), Shard(1), Replicate()):
         *shards, whole_mask = *(distribute_tensor(x, mesh, [place]) for x in tensors), distribute_tensor(mask, mesh)
-        for run in (attend, sparse(attend)):
+        for run in (attend, sparse(attend), sparse(sdpa, **OPTIONS)):
             got = gradients(lambda *xs, run=run, mask=whole_mask: run(*xs, mask), shards, shards[0])
             assert got[0].placements == (place,)
             for own, expected in zip(got, want):
                 assert_close(own.full_tensor(), expected)
+
+    (site,) = sc.explain(sdpa, **OPTIONS)(*(distribute_tensor(x, mesh, [Shard(2)]) for x in tensors)).sites
+    assert "only shards of the batch or the heads" in site.reason
+
+    shard_sdpa_by(Replicate())  # later code was traced against SDPA's placement, whatever that is
+    tensors = clustered(1, 2, 640, 32)
+    local = sparse(lambda *xs: sdpa(*xs).to_local(), **OPTIONS)
+    assert_close(local(*(distribute_tensor(x, mesh, [Shard(1)]) for x in tensors)), attend(*tensors, None))
+
+
+def tensor_parallel(mesh):
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v, self.out = (nn.Linear(128, 128) for _ in range(4))
+
+        def forward(self, x):
+            q, k, v = (linear(x).unflatten(2, (-1, 32)).transpose(1, 2) for linear in (self.q, self.k, self.v))
+            return self.out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+
+    shard_sdpa_by(Replicate(), Shard(0), Shard(1))
+    alone, x = Attention(), torch.randn(1, 1024, 128)
+    want = gradients(sparse(alone, preset="sla", **OPTIONS), [x], x)
+    for local in (True, False):
+        plan = dict.fromkeys("qkv", ColwiseParallel(use_local_output=local)) | {"out": RowwiseParallel()}
+        split = parallelize_module(copy.deepcopy(alone), mesh, plan)
+        with sc.record() as log:
+            got = gradients(sparse(split, preset="sla", **OPTIONS), [x], x)
+        assert [call.head_density.shape for call in log.calls] == [(1, 2)]
+        for own, expected in zip(got, want):
+            assert_close(own, expected)
 
 
 def fsdp(mesh):
@@ -87,7 +132,7 @@ def ulysses(mesh):
     assert_close(got, dense)
 
 
-@pytest.mark.parametrize("case", ["dtensor", "fsdp", "ulysses"])
+@pytest.mark.parametrize("case", ["dtensor", "tensor_parallel", "fsdp", "ulysses"])
 def test_two_processes(case, tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, __file__, case, f"file://{tmp_path}/store"]

@@ -6,6 +6,7 @@ import zoo
 from reference import assert_close, attention, clustered, head_errors
 
 import sparse_compile as sc
+from sparse_compile.clock import MOST_BRANCHES
 from sparse_compile.kernels.plain import order, probe
 from sparse_compile.layouts import Layout, find_layout
 
@@ -52,15 +53,33 @@ def flux():
     return pipe, dict(texts, height=480, width=576)
 
 
+def h3():
+    """The denoising blocks of its modular pipeline, which has no other kind, with a keyframe at each end."""
+    from diffusers import MiniMaxH3Scheduler, MiniMaxH3Transformer3DModel
+    from diffusers.modular_pipelines.minimax_h3.modular_blocks_minimax_h3 import MiniMaxH3FL2VACoreDenoiseStep
+
+    model = MiniMaxH3Transformer3DModel(**zoo.H3 | {"in_channels": 24}, audio_in_channels=32).eval()
+    pipe = MiniMaxH3FL2VACoreDenoiseStep().init_pipeline()
+    pipe.update_components(transformer=model, scheduler=MiniMaxH3Scheduler(), audio_scheduler=MiniMaxH3Scheduler(3.0))
+    return pipe, dict(
+        prompt_embeds=torch.randn(1, zoo.TEXT, zoo.TEXT_DIM), text_token_tags=torch.ones(zoo.TEXT, dtype=torch.long),
+        keyframe_anchors=("first", "last"), condition_latents=list(torch.randn(2, 1, 24, 1, 8, 12)),
+        height=128, width=192,
+    )  # fmt: skip
+
+
 def generate(pipe, inputs, steps=4, **more):
     pipe.set_progress_bar_config(disable=True)
-    generator = torch.Generator().manual_seed(0)
+    inputs = inputs | more | {"generator": torch.Generator().manual_seed(0)}
     with sc.record() as log:
-        out = pipe(**inputs, num_inference_steps=steps, generator=generator, output_type="latent", **more)[0]
+        if hasattr(pipe, "blocks"):  # H3's scheduler counts the end of the last step too
+            out = pipe(**inputs, num_inference_steps=steps + 1, output="latents")
+        else:
+            out = pipe(**inputs, num_inference_steps=steps, output_type="latent")[0]
     return out, log.calls
 
 
-@pytest.mark.parametrize("build", [wan, hunyuan, flux])
+@pytest.mark.parametrize("build", [wan, hunyuan, flux, h3])
 def test_equals_the_pipeline_with_every_block_kept_and_can_be_undone(build):
     pipe, inputs = build()
     want, _ = generate(pipe, inputs, 2)
@@ -137,20 +156,40 @@ def test_layouts():
     assert find_layout(model, inputs) == Layout(video + 64, 280, (4, 12, 18), ((0, 64),), ((64, 280),))
 
 
-def test_h3s_text_and_audio_are_protected():
-    from diffusers import DiffusionPipeline, MiniMaxH3Scheduler
+@pytest.mark.parametrize("preset", ["h3", "vsa"])
+def test_h3s_grid_and_spans_are_found(preset):
+    """Its sequence is 24 text tokens, two keyframes of 4 x 6, 414 audio tokens, then 37 frames."""
+    pipe, inputs = h3()
+    by_hand = {"protect": [(0, 24), (72, 486)]}
+    if preset == "h3":
+        by_hand |= {"references": [(24, 72)], "sticky_from": 486}
+    else:
+        by_hand |= {"grid": (37, 4, 6), "grid_start": 486}
+    found, given, other = (
+        generate(sc.compile_pipeline(pipe, 0, preset=preset, **SPARSE, **options), inputs, 2)[0]
+        for options in ({}, by_hand, {"protect": [(0, 600)]})
+    )
+    assert torch.equal(found, given) and not torch.equal(found, other)
 
-    class Pipeline(DiffusionPipeline):
-        def __init__(self, transformer, scheduler):
-            self.register_modules(transformer=transformer, scheduler=scheduler)
 
-    model, _, inputs = zoo.minimax_h3()
-    pipe, outputs = Pipeline(model, MiniMaxH3Scheduler()), []
-    for protect in (None, [(0, 64)], []):
-        sc.compile_pipeline(pipe, 0, preset="h3", protect=protect, **SPARSE).scheduler.set_timesteps(3)
-        with torch.no_grad():
-            outputs.append(model(**inputs)[0])
-    assert torch.equal(outputs[0], outputs[1]) and not torch.equal(outputs[0], outputs[2])
+def test_a_second_order_scheduler_keeps_its_last_step_dense():
+    from diffusers import FlowMatchHeunDiscreteScheduler
+
+    pipe, inputs = wan()
+    pipe.scheduler = FlowMatchHeunDiscreteScheduler()
+    _, calls = generate(sc.compile_pipeline(pipe, dense_last_steps=1, **SPARSE), inputs | {"guidance_scale": 1.0}, 3)
+    assert [call.sparse for call in calls[::2]] == [False, True, True, False, False]
+
+
+@torch.no_grad()
+def test_the_transformer_runs_on_its_own_and_piles_up_no_state():
+    (pipe, _), (_, _, inputs) = wan(), zoo.wan()
+    sc.compile_pipeline(pipe, 0, **SPARSE)
+    for _ in range(MOST_BRANCHES + 2):
+        want = pipe.transformer(**inputs)[0]
+    assert len(pipe.transformer._compiled_call_impl.clock.steps._state.entries) == 2 * MOST_BRANCHES
+    pipe.scheduler = None
+    assert torch.equal(pipe.transformer(**inputs)[0], want)
 
 
 @pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
