@@ -35,7 +35,7 @@ def count_pairs(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def _visible(mask: Mask, b: Tensor, h: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-    return ~(mask.restrict(torch.zeros((), device=b.device), b, h, queries, keys) <= HIDING_BIAS)
+    return ~(mask.restrict(b.new_zeros((), dtype=torch.float32), b, h, queries, keys) <= HIDING_BIAS)
 
 
 def sampled_error(request: Request, out: Tensor) -> Tensor:
@@ -44,7 +44,7 @@ def sampled_error(request: Request, out: Tensor) -> Tensor:
     rows = probe_rows(n_q, device)
     b, h = torch.arange(batch, device=device).view(-1, 1, 1, 1), torch.arange(heads, device=device).view(-1, 1, 1)
     keys = torch.arange(request.k.shape[2], device=device)
-    bias = request.mask.restrict(torch.zeros(1, 1, 1, len(keys), device=device), b, h, rows[:, None], keys)
+    bias = request.mask.restrict(keys.new_zeros(1, 1, 1, len(keys), dtype=torch.float32), b, h, rows[:, None], keys)
     want = F.scaled_dot_product_attention(
         request.q[:, :, rows], request.k, request.v, bias.to(out.dtype), scale=request.scale, enable_gqa=True
     )

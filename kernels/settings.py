@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -85,7 +86,7 @@ def parse(options: Mapping[str, Any]) -> Settings:
 
 
 def checked(key: str, value: Any) -> Any:
-    """One option's value, with lists made tuples, or a ValueError that names the key."""
+    """One option's value, in tuples and Python's own numbers, or a ValueError that names the key."""
     holds, wanted = _RULES[key]
     value = _frozen(value)
     if not holds(value):
@@ -100,7 +101,11 @@ def share_of(count: Any, share: float, round_up: bool = False) -> Any:
 
 
 def _frozen(value: Any) -> Any:
-    return tuple(_frozen(item) for item in value) if isinstance(value, (list, tuple)) else value
+    if isinstance(value, (list, tuple)):
+        return tuple(_frozen(item) for item in value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's too
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
 
 
 def _is_count(value: Any) -> bool:

@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from sparse_compile.kernels import records
 from sparse_compile.kernels.settings import parse
-from sparse_compile.passes import sharded
+from sparse_compile.passes import barriers, sharded
 from sparse_compile.passes.decide import NO_GRID, reason_to_stay_dense, varies_by_row
 from sparse_compile.passes.graph import constant
 from sparse_compile.passes.lower import sparse_attention
@@ -35,7 +35,7 @@ def decided_attention(
     dtype = _after_autocast(query)
     by_row = attn_mask is not None and varies_by_row(attn_mask)
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
-    reason = reason_to_stay_dense(call, dtype, settings, by_row, trains)
+    reason = barriers.around_eager_call() or reason_to_stay_dense(call, dtype, settings, by_row, trains)
     if reason and NO_GRID in reason:
         raise ValueError(reason)
     if reason or len(dtypes) > 1 or not _is_valid(call, dtype):  # SDPA words the error for invalid input

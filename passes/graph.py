@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true, sym_eq
 from torch.fx.node import map_aggregate, map_arg
 
 VIEWS = frozenset(
@@ -124,6 +124,18 @@ def inline(function: Callable[..., Any], arguments: Any, before: Node) -> tuple[
                     copy.meta[key].requires_grad_(trains and copy.meta[key].is_floating_point())
                 added.append(copy)
     return map_arg(traced.output_node().args[0], new.__getitem__), added
+
+
+def laid_out_like(node: Node, model: Node) -> Node:
+    """`node` with the strides of `model`, which later views were traced against. It copies only if they differ."""
+    x, wanted = value((node, model))
+    if all(same(x.shape[dim], 1) or same(x.stride(dim), wanted.stride(dim)) for dim in range(x.dim())):
+        return node
+    order: list[int] = []
+    for dim in range(x.dim()):  # an insertion sort, which symbolic strides can go through
+        order.insert(sum(guard_or_true(wanted.stride(other) >= wanted.stride(dim)) for other in order), dim)
+    back = [order.index(dim) for dim in range(x.dim())]
+    return inline(lambda x: x.permute(order).contiguous().permute(back), [node], model)[0]
 
 
 def replace(old: Node, new: Node) -> None:

@@ -13,6 +13,8 @@ from sparse_compile.passes.graph import argument, constant, name, same, value
 from sparse_compile.passes.site import Attention
 
 _CASTS = ("to", "to_copy", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone")
+_PRODUCTS = ("matmul", "bmm", "mm", "einsum", "baddbmm")
+_UNPROVABLE = "its logits are changed by more than a scale and one mask"
 
 
 class Match(NamedTuple):
@@ -20,6 +22,8 @@ class Match(NamedTuple):
     key_is_transposed: bool
     result: Node  # the second product
     inner: list[Node]  # from the first product to the weights
+    folded: tuple[str, ...] = ()  # the operands that are (batch x heads, tokens, dim) while the mask has heads apart
+    heads: int = 1
 
 
 class Fill(NamedTuple):
@@ -33,27 +37,54 @@ def match(softmax: Node) -> Match | str | None:
     logits = argument(softmax, 0, "input")
     if not isinstance(weights := value(softmax), Tensor) or weights.dim() < 2:
         return None
-    found = _scores(logits)
     result, after = _weighted_sum(softmax)
-    if found is None or result is None:
+    if result is None or argument(softmax, 1, "dim") not in (-1, weights.dim() - 1):
         return None
+    if (found := _scores(logits)) is None:
+        alike = graph.ancestors(softmax, through=lambda node: _has_matrices_like(node, weights))
+        return _UNPROVABLE if any(name(x) in _PRODUCTS and _has_matrices_like(x, weights) for x in alike) else None
     product, before, scale, mask = found
-    inner = [product, *reversed(before), softmax, *after]
-    query, key, transposed, alpha = _operands(product)  # type: ignore[misc]
-    if argument(softmax, 1, "dim") not in (-1, weights.dim() - 1):
-        return None
     if scale is None:
-        return "its logits are changed by more than a scale and one mask"
+        return _UNPROVABLE
+    inner = [product, *reversed(before), softmax, *after]
     if any(len(graph.readers(node)) != 1 for node in inner):
         return "its weights or logits are returned or used elsewhere"
-    if not all(same(value(node).shape, weights.shape) for node in inner):
-        return "its mask broadcasts the logits to a larger shape"
-    values = result.args[2] if name(result) == "einsum" and len(result.args) == 3 else _factors(result)[1]
-    used = [query, key, values, mask.condition if isinstance(mask, Fill) else mask]
-    if graph.is_written(used, product, result, ignoring=inner):
+    query, key, transposed, alpha = _operands(product)  # type: ignore[misc]
+    values, mask_node = _factors(result)[1], mask.condition if isinstance(mask, Fill) else mask
+    if graph.is_written([query, key, values, mask_node], product, result, ignoring=inner):
         return "its inputs are overwritten between the two products"
     dropout = max((_dropout(node) for node in after), default=0.0)
-    return Match(Attention(query, key, values, mask, dropout, False, scale * alpha), transposed, result, inner)
+    matched = Match(Attention(query, key, values, mask, dropout, False, scale * alpha), transposed, result, inner)
+    if all(same(value(node).shape, weights.shape) for node in inner):
+        return matched
+    return _with_heads_unfolded(matched, value(mask_node)) or "its mask or a view changes the shape of its logits"
+
+
+def _with_heads_unfolded(found: Match, mask: Tensor | None) -> Match | None:
+    """For `bmm` on (batch x heads, tokens, dim), with the logits viewed as (batch, heads, ...) for their mask."""
+    shapes = [value(node).shape for node in found.inner]
+    wide = max(shapes, key=len)
+    if len(wide) != 4 or (mask is not None and mask.dim() == 3 and not same(mask.shape[0], 1)):
+        return None
+    flat = (wide[0] * wide[1], *wide[2:])
+    folded = ("query", "key") * (len(shapes[0]) == 3) + ("value",) * (len(shapes[-1]) == 3)
+    for node, before, shape in zip(found.inner, shapes[:1] + shapes, shapes):
+        if not (same(shape, wide) or same(shape, flat)) or not (same(shape, before) or _folds_heads(node)):
+            return None
+    if not all(same(value(getattr(found.call, operand)).shape[:-2], flat[:1]) for operand in folded):
+        return None
+    return found._replace(folded=folded, heads=constant(wide[1]))
+
+
+def _has_matrices_like(node: Any, model: Tensor) -> bool:
+    return isinstance(x := value(node), Tensor) and same(x.shape[-2:], model.shape[-2:])
+
+
+def _folds_heads(node: Node) -> bool:
+    """Whether a view changes the leading dimensions alone."""
+    if name(node) not in ("view", "reshape", "unsafe_view", "flatten", "unflatten") or not node.args:
+        return False
+    return _has_matrices_like(node.args[0], value(node)) and value(node.args[0]).dtype == value(node).dtype
 
 
 def as_mask(condition: Tensor, hides_where_true: bool, is_infinite: bool) -> Tensor:
@@ -86,7 +117,7 @@ def _einsum_is_transposed(node: Node) -> bool | None:
 def _operands(node: Any) -> tuple[Node, Node, bool, float] | None:
     """For a matrix product: both sides, whether the right is (inner, columns), and a factor."""
     operation = name(node)
-    if operation not in ("matmul", "bmm", "mm", "einsum", "baddbmm") or len(sides := _factors(node)) != 2:
+    if operation not in _PRODUCTS or len(sides := _factors(node)) != 2:
         return None
     if not all(isinstance(x, Tensor) and x.dim() >= 2 for x in value(list(sides))):
         return None
@@ -127,7 +158,7 @@ def _scores(node: Any) -> tuple[Node, list[Node], float | None, Any] | None:
 def _step(node: Node) -> tuple[Any, float | None, Any] | None:
     """One change to the logits: its input, its factor (None if it is not a scale or a mask), and its mask."""
     operation, (first, *rest) = name(node), node.args
-    if operation in _CASTS:
+    if operation in _CASTS or _folds_heads(node):
         return first, 1.0 if value(node).is_floating_point() else None, None
     if operation in ("mul", "imul", "div", "truediv", "itruediv") and len(rest) == 1 and not node.kwargs:
         if "mul" in operation and not isinstance(value(first), Tensor):
@@ -163,7 +194,8 @@ def _weighted_sum(node: Node) -> tuple[Node | None, list[Node]]:
     for user in graph.readers(node):
         if (found := _operands(user)) and found[0] is node and found[1] is not node and found[2:] == (True, 1):
             return user, []
-        if name(user) in (*_CASTS, "dropout") and user.args[0] is node and value(user).is_floating_point():
+        passes_on = name(user) in (*_CASTS, "dropout") or _folds_heads(user)
+        if passes_on and user.args and user.args[0] is node and value(user).is_floating_point():
             result, passed = _weighted_sum(user)
             if result is not None:
                 return result, [user, *passed]

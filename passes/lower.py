@@ -49,17 +49,6 @@ def with_rank(x: Tensor, rank: int) -> Tensor:
     return x
 
 
-def laid_out_like(x: Tensor, model: Tensor) -> Tensor:
-    """`x` with the strides of `model`, which later views were traced against. It copies only if they differ."""
-    dims = [dim for dim in range(x.dim()) if not same(x.shape[dim], 1)]
-    if all(same(x.stride(dim), model.stride(dim)) for dim in dims):
-        return x
-    order: list[int] = []
-    for dim in range(x.dim()):  # an insertion sort, which symbolic strides can go through
-        order.insert(sum(bool(model.stride(other) >= model.stride(dim)) for other in order), dim)
-    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.dim())])
-
-
 def _four_dimensional(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
     if not same(x.shape[:-2], (*batch, heads)):
         x = x.expand(*batch, heads, -1, -1)

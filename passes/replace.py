@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from sparse_compile.kernels.settings import TILED_PRESETS, Settings
 from sparse_compile.passes import decide, graph, grids, mask_factors, sharded
 from sparse_compile.passes.biases import is_bias
 from sparse_compile.passes.graph import same, value
 from sparse_compile.passes.grouped_heads import unrepeated
-from sparse_compile.passes.lower import laid_out_like, sparse_attention
+from sparse_compile.passes.lower import sparse_attention
 from sparse_compile.passes.site import Attention, Site, module_path
 
 
@@ -32,8 +33,9 @@ def replace_attention(node: Node, call: Attention, settings: Settings, inputs: M
     reason = decide.reason_to_stay_dense(fake, result.dtype, settings, by_row, result.requires_grad, grid)
     if not reason and mask is not None and fake.attn_mask.is_floating_point() and is_bias(mask, inputs):
         reason = "its mask is an additive bias, not only zeros and -inf"
+    shape = "" if fake.query.is_nested else decide.describe_shape(fake)
     if reason:
-        return Site(module, False, reason, "" if fake.query.is_nested else decide.describe_shape(fake))
+        return Site(module, False, reason, shape)
 
     constants = (fake.scale, fake.is_causal, result.dtype, settings.encode())
     if is_sharded:  # DTensor's own tracing happens later, in AOTAutograd
@@ -41,8 +43,11 @@ def replace_attention(node: Node, call: Attention, settings: Settings, inputs: M
         node.op, node.target, node.args = "call_function", sharded.sharded_attention, arguments
         node.kwargs = {"result_dims": sharded.sharded_dims(result)}  # later nodes were traced against SDPA's
     else:
-        _insert_op(node, call, factors, source, constants)
-    return Site(module, True, None, decide.describe_shape(fake), decide.length_condition(fake, settings))
+        try:
+            _insert_op(node, call, factors, source, constants)
+        except GuardOnDataDependentSymNode:  # raised while tracing, before the graph is changed
+            return Site(module, False, "its layout depends on a size that is computed from data", shape)
+    return Site(module, True, None, shape, decide.length_condition(fake, settings))
 
 
 def _scalars(call: Attention) -> list[Any]:
@@ -64,10 +69,11 @@ def _insert_op(
         scale, is_causal, dtype, text = constants
         grid = grid and grids.read_grid(*grid)
         out = sparse_attention(q, k, v, mask, rules, scale, is_causal, dtype, text, grid, module)
-        return laid_out_like(out if rows is None else torch.where(rows, out, torch.zeros_like(out)), result)
+        out = out if rows is None else torch.where(rows, out, torch.zeros_like(out))
+        return out.flatten(0, 1) if out.dim() > result.dim() else out  # hand-written, with the heads in the batch
 
     mask, parts = (None, (factors.keys, factors.rows, factors.rules)) if factors else (call.attn_mask, None)
     out, _ = graph.inline(lowered, (call.query, key, val, mask, parts, source and tuple(source)), node)
     assert same(value(out).shape, result.shape)
-    graph.replace(node, out)
+    graph.replace(node, graph.laid_out_like(out, node))
     graph.erase_unused(repeats + (factors.visited if factors else []))

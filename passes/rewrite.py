@@ -1,23 +1,21 @@
 """The pass: finds every attention in a graph and its subgraphs, and rewrites those that can go sparse."""
 
 import dataclasses
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Node
 
 from sparse_compile.kernels.settings import Settings, parse
-from sparse_compile.passes import fused_modules, graph, handwritten
+from sparse_compile.passes import barriers, fused_modules, graph, handwritten
 from sparse_compile.passes.eager import decided_attention
 from sparse_compile.passes.graph import name, value
 from sparse_compile.passes.replace import replace_attention
 from sparse_compile.passes.site import Attention, Site, matches, module_path
 
 _ARGUMENTS = [field.name for field in dataclasses.fields(Attention)]
-_OWN_BACKWARD = "it is inside an autograd.Function, whose own backward would not match a sparse forward"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,29 +24,38 @@ class Rewriter:
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
 
-    def run(self, module: GraphModule, example_inputs: Sequence[Any] = (), barred: str | None = None) -> list[Site]:
+    def run(self, module: GraphModule, example_inputs: Sequence[Any] = ()) -> list[Site]:
         """Rewrite in place, and return the sites in the order in which they run."""
         inputs = dict(zip(module.graph.find_nodes(op="placeholder"), example_inputs))
-        sites, seen, barred = [], set(), barred or _running_inside_own_backward()
-        for node in list(module.graph.nodes):
-            child = getattr(module, str(node.target), None) if node.op == "get_attr" else None
-            if isinstance(child, GraphModule) and node.target not in seen:
-                seen.add(node.target)
-                sites += self.run(child, (), barred or _own_backward(str(node.target)))
-            elif not node._erased and (site := self._visit(node, inputs, barred or self.deselected(module_path(node)))):
-                sites.append(site)
-        if any(site.rewritten for site in sites):
-            module.recompile()
-        return sites
+        return self._walk(module, inputs, barriers.around_graph(module))
 
     def deselected(self, path: str) -> str | None:
         if self.include is not None and not matches(path, self.include):
             return "no glob of the option 'include' names its module"
         return "the option 'exclude' names its module" if matches(path, self.exclude) else None
 
+    def _walk(self, module: GraphModule, inputs: Mapping[Node, Any], barred: str | None) -> list[Site]:
+        """`barred` is the reason that all of this graph's attention stays dense, if there is one."""
+        sites, seen = [], set()
+        for node in list(module.graph.nodes):
+            child = getattr(module, str(node.target), None) if node.op == "get_attr" else None
+            if isinstance(child, GraphModule) and node.target not in seen:
+                seen.add(node.target)
+                sites += self._walk(child, {}, barred or barriers.around_subgraph(str(node.target)))
+            elif not node._erased and (site := self._visit(node, inputs, barred)):
+                sites.append(site)
+        if any(site.rewritten for site in sites):
+            module.recompile()
+        return sites
+
     def _visit(self, node: Node, inputs: Mapping[Node, Any], barred: str | None) -> Site | None:
         operation = name(node)
-        if operation == "decided_attention":  # sc.attention, which brings its own options
+        if not any(word in operation for word in ("attention", "softmax", "encoder_layer")):
+            return None
+        barred = barriers.around_node(node) or barred or self.deselected(module_path(node))
+        if operation == "decided_attention":  # sc.attention: its caller asked for it, with options of its own
+            if barred == barriers.TRANSFORMED:
+                return _dense(node, barred)
             options = {key: given for key, given in node.kwargs.items() if key not in _ARGUMENTS}
             return replace_attention(node, _bind(node), parse(graph.constant(options)), inputs)
         if operation == "scaled_dot_product_attention":
@@ -87,11 +94,18 @@ class Rewriter:
     def _handwritten(self, found: handwritten.Match, inputs: Mapping[Node, Any]) -> Site:
         call = found.call
         added: list[Node] = []
+
+        def insert(function: Callable[..., Tensor], *arguments: Any) -> Node:
+            out, nodes = graph.inline(function, arguments, found.result)
+            added.extend(nodes)
+            return out
+
         if found.key_is_transposed:
-            call.key, added = graph.inline(lambda key: key.transpose(-1, -2), [call.key], found.result)
+            call.key = insert(Tensor.transpose, call.key, -1, -2)
+        for operand in found.folded:
+            setattr(call, operand, insert(torch.unflatten, getattr(call, operand), 0, (-1, found.heads)))
         if isinstance(call.attn_mask, handwritten.Fill):
-            call.attn_mask, more = graph.inline(handwritten.as_mask, tuple(call.attn_mask), found.result)
-            added += more
+            call.attn_mask = insert(handwritten.as_mask, *call.attn_mask)
         site = replace_attention(found.result, call, self.settings, inputs)
         graph.erase_unused(added + (found.inner if site.rewritten else []))
         return site
@@ -104,27 +118,3 @@ def _bind(node: Node) -> Attention:
 
 def _dense(node: Node, reason: str) -> Site:
     return Site(module_path(node), False, reason)
-
-
-def _own_backward(subgraph: str) -> str | None:
-    return _OWN_BACKWARD if subgraph.startswith(("fwd_body", "bwd_body")) else None
-
-
-def _running_inside_own_backward() -> str | None:
-    """Dynamo calls a Function that it cannot trace, and compiles its forward apart: only the stack shows that."""
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        # The forward is a caller, or it is the frame whose variables Dynamo's `_compile` was given.
-        function = frame.f_code.co_name
-        variables: Any = (
-            frame.f_locals
-            if function == "forward"
-            else frame.f_locals.get("locals")
-            if function == "_compile"
-            else None
-        )
-        for x in variables.values() if hasattr(variables, "values") else ():
-            is_context = issubclass(type(x), BackwardCFunction)
-            if is_context and any(x.needs_input_grad) and "Checkpoint" not in type(x).__name__:  # that reruns forward
-                return _OWN_BACKWARD
-    return None

@@ -28,8 +28,11 @@ def sparse_attn(
 ) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    rewriter, inductor = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
     state = _state_of_compile(sys._getframe(1).f_locals.get("self"))
+    try:
+        rewriter, inductor = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
+    except ValueError as error:
+        return _refusal(str(error))
     sites = rewriter.run(graph, example_inputs)
     config: Any = torch.compiler.config
     with config.patch(cache_key_tag=config.cache_key_tag + _code_version()):
@@ -42,6 +45,15 @@ def register_if_not_installed() -> None:
     """A bare checkout has no entry point. With one, registering as well would be a duplicate."""
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="sparse_attn"):
         torch._dynamo.register_backend(sparse_attn)
+
+
+def _refusal(message: str) -> Callable[..., Any]:
+    """Stands in for the graph. Dynamo would wrap an error from the backend, or swallow it and run dense."""
+
+    def refuse(*_: Any) -> Any:
+        raise ValueError(message)
+
+    return refuse
 
 
 def _reset() -> None:

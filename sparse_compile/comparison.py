@@ -1,18 +1,13 @@
 """Runs a model dense and sparse, and measures what was gained and what it cost."""
 
-import copy
 import dataclasses
-import itertools
 import os
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from sparse_compile.inspection import explain, fresh_dynamo, uncompiled
 from sparse_compile.kernels.records import Call, record
@@ -20,9 +15,7 @@ from sparse_compile.kernels.settings import Settings
 from sparse_compile.options import parse_options
 from sparse_compile.passes.site import Site
 from sparse_compile.tables import format_table
-
-TIMED_SECONDS = 1.0
-FEWEST_RUNS, MOST_RUNS = 3, 20
+from sparse_compile.trial import Trial
 
 
 @dataclasses.dataclass
@@ -89,15 +82,15 @@ def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Comparis
 
     @torch.no_grad()
     def run(*args: Any, **kwargs: Any) -> Comparison:
-        trial = _Trial(model, args, kwargs)
+        trial = Trial(model, args, kwargs)
         sites = trial.call(explain(model, **variants[0])).sites
         with fresh_dynamo():
-            dense, want = trial.measure("dense", torch.compile(model, options=parsed[0].inductor))
+            dense, want = _measure(trial, "dense", torch.compile(model, options=parsed[0].inductor))
         runs = []
         for variant, (rewriter, _) in _with_progress(list(zip(variants, parsed))):
             with fresh_dynamo():
                 compiled = torch.compile(model, backend="sparse_attn", options=variant)
-                found, got = trial.measure(_label(rewriter.settings), compiled)
+                found, got = _measure(trial, _label(rewriter.settings), compiled)
             with fresh_dynamo(), record(verify=True) as log:  # without CUDA graphs, whose replays record nothing
                 trial.call(explain(model, **variant))
             found.speedup, found.error, found.calls = dense.seconds / found.seconds, _error(got, want), log.calls
@@ -107,71 +100,17 @@ def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Comparis
     return run
 
 
-class _Trial:
-    """Calls models on copies of the inputs, which a cache among them would otherwise change, and with one seed."""
-
-    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.inputs = args, kwargs
-        tensors = itertools.chain(
-            _tensors(self.inputs), model.parameters() if isinstance(model, torch.nn.Module) else ()
-        )
-        self.gpu = next((x.device for x in tensors if x.is_cuda), None)
-
-    def fresh_inputs(self) -> Any:
-        return copy.deepcopy(self.inputs, {id(x): x.detach().clone() for x in _tensors(self.inputs)})
-
-    def call(self, model: Callable[..., Any], inputs: Any = None) -> Any:
-        args, kwargs = inputs or self.fresh_inputs()
-        with torch.random.fork_rng([self.gpu] if self.gpu else []):
-            return model(*args, **kwargs)
-
-    def measure(self, label: str, model: Callable[..., Any]) -> tuple[Run, list[Tensor]]:
-        outputs = [x.cpu().clone() for x in _tensors(self.call(model)) if x.is_floating_point()]
-        times: list[float] = []
-        while len(times) < FEWEST_RUNS or (sum(times) < TIMED_SECONDS and len(times) < MOST_RUNS):
-            times.append(self._seconds(model))
-        return Run(label, statistics.median(times), self._peak_memory(model)), outputs
-
-    def _seconds(self, model: Callable[..., Any]) -> float:
-        args, kwargs = self.fresh_inputs()
-        with torch.random.fork_rng([self.gpu] if self.gpu else []):
-            start = self._now()
-            model(*args, **kwargs)
-            return self._now() - start
-
-    def _now(self) -> float:
-        if self.gpu:
-            torch.cuda.synchronize(self.gpu)
-        return time.perf_counter()
-
-    def _peak_memory(self, model: Callable[..., Any]) -> int:
-        inputs = self.fresh_inputs()
-        if self.gpu:
-            torch.cuda.reset_peak_memory_stats(self.gpu)
-            before = torch.cuda.memory_allocated(self.gpu)
-            self.call(model, inputs)
-            return torch.cuda.max_memory_allocated(self.gpu) - before
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:  # the CPU allocator keeps no peak
-            self.call(model, inputs)
-        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-        return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    found = []
-    for leaf in tree_leaves(tree):
-        if isinstance(leaf, Tensor):
-            found.append(leaf)
-        elif dataclasses.is_dataclass(leaf):
-            found += _tensors([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
-    return found
+def _measure(trial: Trial, label: str, model: Callable[..., Any]) -> tuple[Run, list[Tensor]]:
+    if not (outputs := trial.outputs(model)):
+        raise ValueError("the model returned no floating-point tensor to compare")
+    return Run(label, trial.median_seconds(model), trial.peak_memory(model)), outputs
 
 
 def _error(got: list[Tensor], want: list[Tensor]) -> float:
-    if not want:
-        raise ValueError("the model returned no floating-point tensor to compare")
-    lost = torch.stack([(a.double() - b.double()).norm() for a, b in zip(got, want)]).norm()
-    return float(lost / torch.stack([b.double().norm() for b in want]).norm().clamp(min=1e-30))
+    """An infinity that both have, such as a masked logit, is no error."""
+    lost = torch.stack([(a.double() - b.double()).where(a != b, 0).norm() for a, b in zip(got, want)]).norm()
+    size = torch.stack([b.double().where(~b.isinf(), 0).norm() for b in want]).norm()
+    return float(lost / size.clamp(min=1e-30))
 
 
 def _label(settings: Settings) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from sparse_compile.escapes import EscapeWatcher
 from sparse_compile.options import parse_options
 from sparse_compile.passes.site import Site
 from sparse_compile.tables import format_table
@@ -49,17 +50,17 @@ def rewrite(graph_module: Program, **options: Any) -> Program:
 
 def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
     """A function that runs the model once and reports on each attention. Like Dynamo's, it resets Dynamo."""
-    rewriter = parse_options(options).rewriter
+    rewriter, model = parse_options(options).rewriter, uncompiled(model)
 
     def run(*args: Any, **kwargs: Any) -> Report:
         report = Report()
 
         def backend(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             report.sites += rewriter.run(graph, example_inputs)
-            return graph.forward
+            return EscapeWatcher.unwatched(graph.forward)
 
-        with fresh_dynamo():
-            torch.compile(uncompiled(model), backend=backend)(*args, **kwargs)
+        with fresh_dynamo(), EscapeWatcher(model, report.sites):
+            torch.compile(model, backend=backend)(*args, **kwargs)
         return report
 
     return run

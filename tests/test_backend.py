@@ -135,6 +135,14 @@ def test_mode_and_options_reach_inductor(monkeypatch):
     assert seen[1]["max_autotune"] and not seen[1]["triton.cudagraphs"] and not seen[1]["epilogue_fusion"]
 
 
+def test_a_bad_option_is_a_plain_value_error_even_where_dynamo_hides_errors():
+    x, compiled = torch.zeros(1, 8), torch.compile(lambda x: x.add_(1), backend="sparse_attn", options={"kep": 0.1})
+    for _ in range(2):
+        with torch._dynamo.config.patch(suppress_errors=True), pytest.raises(ValueError, match="'kep'"):
+            compiled(x)
+    assert not x.any()
+
+
 def warnings_of(function, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

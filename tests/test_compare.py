@@ -50,6 +50,17 @@ def test_a_sweep_and_its_page(device, tmp_path, capsys):
     assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 5
 
 
+def test_masked_logits_are_no_error(monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph.forward)
+
+    def logits(q, k, v):
+        return F.pad(Attend()(q, k, v), (0, 1), value=-torch.inf)
+
+    tensors, options = clustered(1, 1, 1024, 32), {"keep": 0.3, "min_tokens": 0}
+    (run,) = sc.compare(logits, **options)(*tensors).runs
+    assert run.error == pytest.approx(error(sc.attention(*tensors, **options), Attend()(*tensors)), rel=1e-3)
+
+
 def test_the_bug_report():
     printed = subprocess.check_output([sys.executable, "-m", "sparse_compile"], text=True)
     assert f"torch: {torch.__version__.split('+')[0]}" in printed

@@ -227,3 +227,17 @@ def test_bad_indices_are_ignored(path):
     good = random_index(1, 1, 3, 3, 2).long()
     bad = torch.cat([good, good, torch.tensor([-1, 3, 2**31, -(2**40)]).expand(1, 1, 3, -1)], 3)
     assert torch.equal(*(sc.block_sparse_attention(q, k, v, path.put(index)) for index in (good, bad)))
+
+
+@pytest.mark.parametrize("default", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("options", [{}, {"preset": "h3"}, {"preset": "veda", "grid": (5, 13, 17)}], ids=str)
+def test_the_default_dtype_changes_nothing(fast_path, options, default):
+    tensors = fast_path.put(*clustered(1, 1, 1105, 64))
+    want = sc.attention(*tensors, min_tokens=0, **options)
+    torch.set_default_dtype(default)
+    try:
+        with sc.record():
+            got = sc.attention(*tensors, min_tokens=0, **options)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.equal(got, want)

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -85,6 +86,13 @@ def test_a_bad_option_is_a_value_error_that_names_it(key, options):
         sc.explain(lambda x: x, **options)
     with pytest.raises(ValueError, match=repr(key)):
         sc.attention(x, x, x, **options)
+
+
+def test_numpy_numbers_are_options_like_any_other():
+    given = {"keep": np.float32(0.5), "min_tokens": np.int64(0), "protect": [(np.int32(0), np.int64(9))]}
+    assert (
+        settings.parse(given).encode() == settings.parse({"keep": 0.5, "min_tokens": 0, "protect": [(0, 9)]}).encode()
+    )
 
 
 def test_shares_are_counted_in_integers():

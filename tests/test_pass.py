@@ -173,6 +173,18 @@ HANDWRITTEN = {
         "b h i j, b h j d -> b h i d", (torch.einsum("b h i d, b h j d -> b h i j", q, k) / 5).softmax(-1), v
     ),
     "baddbmm": lambda q, k, v, m: torch.baddbmm(q.new_empty(1), q[0], k[0].mT, beta=0, alpha=0.2).softmax(-1).bmm(v[0]),
+    "heads_in_the_batch": lambda q, k, v, m: torch.bmm(
+        (
+            torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT).view(2, 2, N, N)
+            + torch.where(m[[50, 150], None, None], 0, -1e9)
+        )
+        .view(4, N, N)
+        .softmax(-1),
+        v.flatten(0, 1),
+    ),
+    "heads_apart_after_the_product": lambda q, k, v, m: (
+        (q.flatten(0, 1) @ k.flatten(0, 1).mT).view(2, -1, N, N).masked_fill(~m, -math.inf).softmax(-1) @ v
+    ),
 }
 
 
@@ -190,6 +202,12 @@ def test_handwritten_attention(kind):
         (lambda q, k, v: (q @ k.mT).tanh().softmax(-1) @ v, "more than a scale"),
         (lambda q, k, v: (q @ k.mT * v.mean()).softmax(-1) @ v, "more than a scale"),
         (lambda q, k, v: (q @ k.mT).masked_fill(k.sum(-1)[:, :, None] > 0, -5).softmax(-1) @ v, "more than a scale"),
+        (lambda q, k, v: torch.baddbmm(q[0, ..., :1], q[0], k[0].mT).softmax(-1) @ v[0], "more than a scale"),
+        (lambda q, k, v: (q[0] @ k[:1, 0].mT).view(1, 2, N, N).softmax(-1) @ v, "shape of its logits"),
+        (lambda q, k, v: (q[0] @ k[0].mT + q[..., :1] * 0).softmax(-1) @ v, "shape of its logits"),
+        (lambda q, k, v: torch.vmap(sdpa)(q, k, v), "torch.func"),
+        (lambda q, k, v: torch.func.grad(lambda q: sc.attention(q, k, v, **EXACT).sum())(q), "torch.func"),
+        (lambda q, k, v: torch.func.jvp(lambda q: (q @ k.mT).softmax(-1) @ v, (q,), (k,)), "torch.func"),
         (lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.1) @ v, "dropout"),
         (lambda q, k, v: (q @ k.mT).softmax(-1) @ q.mul_(2), "overwritten"),
         (lambda q, k, v: sdpa(q, k, v, -0.1 * (torch.arange(N)[:, None] - torch.arange(N)).abs()), "additive bias"),
@@ -307,6 +325,29 @@ def test_the_report_is_a_table_with_symbolic_lengths():
     assert re.fullmatch(r"0 +1 x 2 x (s\d+) x \1 x 64 +sparse when \1 >= 1000", first)
     assert re.fullmatch(r"1 +dense: the option 'exclude' names its module", second)
     assert total == "1 of 2 rewritten"
+
+
+def test_attention_that_a_graph_break_hides_is_reported():
+    class Looping(nn.Module):
+        def forward(self, x):
+            for _ in range(2):
+                torch._dynamo.graph_break()  # inside a loop, it makes Dynamo give up the whole function
+                x = sdpa(x, x, x)
+            return x
+
+    model = nn.Sequential(Block(), nn.Unflatten(0, (1, 1)), Looping())
+    seen, hidden = sc.explain(model, min_tokens=1000)(torch.randn(1, N, 128)).sites
+    assert seen.reason.startswith("short")
+    assert hidden.module == "2" and re.search(r"outside every graph, at test_pass.py:\d+", hidden.reason)
+
+
+def test_a_length_computed_from_data():
+    def attend(q, k, v, text):
+        q, k, v = (torch.cat([x, x[:, :, text.nonzero()[:, 0]]], 2) for x in (q, k, v))
+        return sdpa(q, k, v).transpose(1, 2).flatten(2)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check_rewritten(attend, *qkv(), torch.rand(N) < 0.5)
 
 
 def test_dynamos_own_explain_shows_the_op():

@@ -53,6 +53,12 @@ def test_compiled_by_repeated_blocks(name):
     check(name, by_blocks)
 
 
+@pytest.mark.parametrize("name", ["dinov2", "hunyuan_video", "bert_padded", "encoder_layer_padded"])
+def test_with_symbolic_sizes(name):
+    """An image's token count is a product of quotients, and its strides are larger expressions still."""
+    check(name, lambda model: torch.compile(model, backend=rewriting_backend([], **OPTIONS), dynamic=True))
+
+
 @pytest.mark.parametrize("name", ["llama_left_padded", "wan", "encoder_layer_padded", "mha_train"])
 def test_through_inductor(name):
     check(name, lambda model: sparse(model, **OPTIONS))

@@ -43,7 +43,7 @@ def _mass_beyond_the_means(request: Request, queries: Moments, keys: Moments, re
     spread = request.scale**2 / 2 * grouped_product(queries.powers, keys.powers - keys.means.square())
     if real is None:
         return spread
-    return spread + per_block(real, request.settings.block_size[1], 2, torch.sum).log()[:, :, None]
+    return spread + per_block(real, request.settings.block_size[1], 2, torch.sum).float().log()[:, :, None]
 
 
 def _select_vsa(request: Request, scores: Tensor, visible: Tensor) -> Tensor:

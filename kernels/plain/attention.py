@@ -85,7 +85,8 @@ def _walk(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_Rows]:
         if summary_blocks:
             stands_in = (states == SUMMARY).repeat_interleave(block_k // SUMMARY_TOKENS, 1)
             stands_in = F.pad(stands_in, (0, summary_blocks * block_k - stands_in.shape[1]))
-            logits[..., width * block_k :] += torch.where(stands_in, math.log(SUMMARY_TOKENS), -torch.inf)[:, None]
+            boost = logits.new_full((), math.log(SUMMARY_TOKENS))
+            logits[..., width * block_k :] += boost.where(stands_in, -torch.inf)[:, None]
         yield _Rows(rows, entries, q[rows], k, v, logits)
 
 

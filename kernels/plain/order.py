@@ -67,7 +67,7 @@ def _describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str) -> T
 def _directions(own: Tensor, other: Tensor) -> Tensor:
     """Subspace iteration on the sampled logits: distances along the result are distances between logits."""
     entries = torch.arange(own.shape[3] * DIRECTIONS, device=own.device).view(-1, DIRECTIONS)
-    w = scatter(entries * entries % 65521) / 65536 - 0.5
+    w = scatter(entries * entries % 65521).float() / 65536 - 0.5
     for _ in range(SUBSPACE_STEPS):
         w = other.mT @ torch.linalg.qr(other @ F.normalize(own.mT @ (own @ w), dim=-2)).Q * SAMPLES**-0.5
     return w

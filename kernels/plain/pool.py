@@ -33,9 +33,8 @@ def pool_keys(
     sound = spreads.isfinite() & block_means(v, SUB_BLOCK, real).sum(3).isfinite()
     pinned = per_block(per_block(first, SUB_BLOCK, 2, torch.any) | ~sound, block // SUB_BLOCK, 2, torch.any)
     means, spreads = means.where(sound[..., None], 0), spreads.where(sound, 0)
-    log_masses = per_block(real, SUB_BLOCK, 2, torch.sum).float().log2() + spreads.clamp(max=LARGEST_BOOST) / math.log(
-        2
-    )
+    counts = per_block(real, SUB_BLOCK, 2, torch.sum).float()
+    log_masses = counts.log2() + spreads.clamp(max=LARGEST_BOOST) / math.log(2)
     return Pooled(k, v, summarise(k, v), means, log_masses, log_masses + (spreads + SMALLEST_SPREAD).log2(), pinned)
 
 

@@ -55,9 +55,9 @@ def dropped(ranks: Tensor, rows: Tensor, histogram: Tensor, shares: Tensor) -> T
     """Bool (batch, heads, rows, shares, key blocks): the visible blocks outside each share of the head's best."""
     at_least = histogram.flip(2).cumsum(2).flip(2)[:, :, None].float()
     surplus = at_least - shares[..., None] * at_least[..., :1]
-    thresholds = (surplus / (histogram[:, :, None] + 1e-6)).clamp(0, 1).sum(3).clamp(max=RANKS - 1)
+    thresholds = (surplus / (histogram[:, :, None].float() + 1e-6)).clamp(0, 1).sum(3).clamp(max=RANKS - 1)
     columns = torch.arange(ranks.shape[3], device=ranks.device)
-    fine_ranks = ranks + scatter(rows[:, None] * auto_spec.ROW_STEP + columns) // 64 / 1024
+    fine_ranks = ranks + (scatter(rows[:, None] * auto_spec.ROW_STEP + columns) // 64).float() / 1024
     return (ranks > 0)[:, :, :, None] & (fine_ranks[:, :, :, None] < thresholds[:, :, None, :, None])
 
 
