@@ -38,7 +38,7 @@ class Mask:
             return Mask(values, labels, bounds, causal)
         # A row of nothing but finfo.min is not empty in SDPA: it weighs all its keys. Subtracting the row's
         # top bias keeps that result, and keeps its log-sum-exp small enough to hold any precision.
-        top = values.amax(3, keepdim=True).float()
+        top = values.amax(3, keepdim=True).to(torch.promote_types(values.dtype, torch.float32))
         return Mask(values, labels, bounds, causal, top.where((top <= HIDING_BIAS) & top.isfinite(), 0))
 
     @property

@@ -1,5 +1,7 @@
 """The density and the error of a call that has run. Only recording uses these, so they may be slow and sync."""
 
+import dataclasses
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -44,7 +46,10 @@ def sampled_error(request: Request, out: Tensor) -> Tensor:
     rows = probe_rows(n_q, device)
     b, h = torch.arange(batch, device=device).view(-1, 1, 1, 1), torch.arange(heads, device=device).view(-1, 1, 1)
     keys = torch.arange(request.k.shape[2], device=device)
-    bias = request.mask.restrict(keys.new_zeros(1, 1, 1, len(keys), dtype=torch.float32), b, h, rows[:, None], keys)
+    mask = request.mask
+    if mask.floor is not None:  # SDPA must round the logits with the bias as it was given
+        mask = dataclasses.replace(mask, floor=torch.zeros_like(mask.floor))
+    bias = mask.restrict(keys.new_zeros(1, 1, 1, len(keys), dtype=torch.float32), b, h, rows[:, None], keys)
     want = F.scaled_dot_product_attention(
         request.q[:, :, rows], request.k, request.v, bias.to(out.dtype), scale=request.scale, enable_gqa=True
     )

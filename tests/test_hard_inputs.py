@@ -1,9 +1,11 @@
 """Inputs that break attention libraries. With every block kept, the right result is SDPA's."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import assert_close, attention, clustered, random_index
+from reference import assert_close, attention, clustered, gradients, random_index
 
 import sparse_compile as sc
 
@@ -48,6 +50,23 @@ def test_strides(path, layout, options):
         q, k, v = path.randn(1, n, 3, 2, 64).permute(2, 0, 3, 1, 4)
     copies = [x.clone(memory_format=torch.contiguous_format) for x in (q, k, v)]
     assert_close(sc.attention(q, k, v, **options), sc.attention(*copies, **options))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_order_of_dimensions_in_memory(fast_path, seed):
+    """Lengths that fill their blocks need no padded copy, so the strides reach the kernels as they are."""
+    pick = random.Random(seed)
+
+    def shuffled(*shape):
+        order = pick.sample(range(4), 4)
+        return fast_path.randn(*(shape[i] for i in order)).permute([order.index(i) for i in range(4)])
+
+    n_q, n_k = pick.choices([64, 128, 256, 300], k=2)
+    tensors, d_out = [shuffled(2, 2, n, 64) for n in (n_q, n_k, n_k)], shuffled(2, 2, n_q, 64)
+    options = EXACT | {"preset": pick.choice(["auto", "sla", "h3"])}
+    got = gradients(lambda *xs: sc.attention(*xs, **options), tensors, d_out)
+    for own, want in zip(got, gradients(attention, tensors, d_out)):
+        assert_close(own, want)
 
 
 @pytest.mark.parametrize("options", [EXACT, {"min_tokens": 0}], ids=["exact", "auto"])

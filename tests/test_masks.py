@@ -58,6 +58,17 @@ def test_rows_of_only_the_most_negative_number_weigh_every_key(path):
     assert_close(got[0][:, :, 0], tensors[2].double().mean(2))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_such_rows_are_not_recorded_as_error(dtype):
+    q, k, v = torch.randn(3, 1, 1, TOKENS, 64, dtype=dtype)
+    mask = as_bias(masks(TOKENS)["left_padded_causal"][1:], torch.finfo(dtype).min, dtype)
+    with sc.record(verify=True) as log:
+        sc.attention(q, k, v, mask, keep=1.0, min_tokens=0)
+        sc.attention(q, k, v, mask, min_tokens=0)
+    exact, default = (max(call.estimated_error, call.error) for call in log.calls)
+    assert exact < 1e-5 and default < 0.05
+
+
 @pytest.mark.parametrize("rows", [1, 260])
 def test_any_bias_is_exact_at_any_keep(fast_path, rows):
     q, k, v = (fast_path.randn(1, heads, 260, 64) for heads in (4, 2, 2))

@@ -99,7 +99,8 @@ def _softmax(part: _Rows) -> tuple[Tensor, Tensor]:
 
 def _fused_softmax(part: _Rows, scale: float) -> tuple[Tensor, Tensor]:
     """The same through PyTorch's own CPU kernel, which keeps the logits in the cache."""
-    q, k, v, bias = (x[:, None] for x in (part.q, part.k, part.v, part.logits))
+    # It reads each row as contiguous, and does not check.
+    q, k, v, bias = (x.contiguous()[:, None] for x in (part.q, part.k, part.v, part.logits))
     out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
     has_keys = (part.logits > -torch.inf).any(2, keepdim=True)
     return out[:, 0].where(has_keys, 0), lse.mT.where(has_keys, -torch.inf)

@@ -46,7 +46,7 @@ def _squared_errors(problem: Problem, b: int, h: int, rows: Tensor, drop: Tensor
     logits = problem.q[b, h, tokens].float() * problem.scale @ problem.k[b, key_head].float().T
     columns = torch.arange(n_k, device=rows.device)
     logits = problem.mask.restrict(logits, rows.new_full((), b), rows.new_full((), h), rows[:, None], columns)
-    logits = F.pad(logits, (0, -n_k % block), value=-torch.inf).unflatten(1, (-1, SUMMARY_TOKENS))
+    logits = F.pad(logits.float(), (0, -n_k % block), value=-torch.inf).unflatten(1, (-1, SUMMARY_TOKENS))
     logits -= logits.logsumexp((1, 2), keepdim=True).clamp(min=-1e30)
     weights = logits.exp()
     gaps = (weights - logits.mean(2, keepdim=True).exp()).view(PROBES, -1, block)
