@@ -38,6 +38,7 @@ def module_path(node: Node) -> str:
     path = list(stack.values())[-1][0] if stack else ""
     path = re.sub(r"getattr\(|(?<=')\)|\.__dict__|\['_modules'\]|\._modules", "", path)
     path = re.sub(r"^[LG]\['args'\]\[\d+\]|^[LG]\['\w+'\]", "", path)
+    path = re.sub(r"\.\w+\.__self__", "", path)  # a hook reaches its module through the bound `forward`
     path = re.sub(r"\[slice\([^\]]*\]", "", path)
     return re.sub(r"(?:\[|, )'?([\w-]+)'?\]?", r".\1", path).lstrip(".")
 

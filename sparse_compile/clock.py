@@ -18,14 +18,16 @@ class Clock:
         self.pipe, self.schedule = pipe, schedule
         self.timesteps: Any = None
         self.timestep: Tensor | None = None
-        self.steps, self.total, self.index, self.branch = Steps(1, **schedule), 0, 0, 0
+        self.steps = Steps(1, **schedule)  # this checks the schedule
+        self.total = self.index = self.branch = 0
 
     def tick(self, inputs: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
         """The context of the run that is about to start, with these arguments of `forward`."""
         scheduler = getattr(self.pipe, "scheduler", None)
         timesteps, timestep = getattr(scheduler, "timesteps", None), _timestep(inputs, scheduler)
         if timesteps is not self.timesteps:  # every generation sets new ones, also after an interruption
-            self.timesteps, self.total, self.index, self.branch = timesteps, _step_count(scheduler), 0, 0
+            self.timesteps, self.total = timesteps, _step_count(self.pipe, timesteps)
+            self.index = self.branch = 0
             self.steps = Steps(max(1, self.total), **self.schedule)
         elif self.timestep is not None and torch.equal(timestep, self.timestep.to(timestep.device)):
             self.branch += 1
@@ -43,9 +45,13 @@ def _timestep(inputs: Mapping[str, Any], scheduler: Any) -> Tensor:
     return torch.as_tensor(given[0] if given else getattr(scheduler, "step_index", None) or 0)
 
 
-def _step_count(scheduler: Any) -> int:
-    """A second-order scheduler lists a timestep twice. Both runs belong to one step, as guidance branches do."""
-    if getattr(scheduler, "timesteps", None) is None:
+def _step_count(pipe: Any, timesteps: Any) -> int:
+    """Heun's scheduler lists a timestep twice. Both runs belong to one step, as guidance branches do."""
+    if timesteps is None:
         return 0
-    ahead = scheduler.timesteps[getattr(scheduler, "begin_index", None) or 0 :]
+    # Image-to-image starts part of the way in, which only some schedulers are told.
+    if hasattr(pipe.scheduler, "begin_index"):
+        ahead = timesteps[pipe.scheduler.begin_index or 0 :]
+    else:
+        ahead = timesteps[-getattr(pipe, "num_timesteps", 0) :]
     return len(torch.as_tensor(ahead).unique_consecutive())

@@ -41,6 +41,8 @@ def compile_pipeline(
         raise ValueError("option 'mode' must not use CUDA graphs, whose replays cannot follow the steps")
     if not (models := _transformers(pipe)):
         raise TypeError(f"compile_pipeline needs a diffusers pipeline with a transformer, not a {type(pipe).__name__}")
+    if any(hasattr(model, "_orig_mod") for model in models):  # its compiled code would never call ours
+        raise ValueError("a transformer is wrapped by torch.compile: give the pipeline its `_orig_mod` back first")
     runners = [_Runner(model, clock, layers, options) for model in models]  # each checks before any is installed
     restore_pipeline(pipe)
     for runner in runners:
@@ -59,7 +61,7 @@ def restore_pipeline(pipe: Pipeline) -> Pipeline:
 def _transformers(pipe: Any) -> list[nn.Module]:
     parts = getattr(pipe, "components", {}).items()
     found = [part for name, part in parts if name.startswith(("transformer", "unet")) and isinstance(part, nn.Module)]
-    return [getattr(part, "_orig_mod", part) for part in dict.fromkeys(found)]
+    return list(dict.fromkeys(found))
 
 
 class _Runner:

@@ -181,6 +181,32 @@ def test_a_second_order_scheduler_keeps_its_last_step_dense():
     assert [call.sparse for call in calls[::2]] == [False, True, True, False, False]
 
 
+def test_a_unet_that_starts_part_of_the_way_in_keeps_its_last_step_dense():
+    from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionImg2ImgPipeline, UNet2DConditionModel
+
+    blocks = dict(down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"], block_out_channels=[32])
+    unet = UNet2DConditionModel(32, **blocks, layers_per_block=1, cross_attention_dim=16, attention_head_dim=1)
+    vae, scheduler = AutoencoderKL(block_out_channels=[32]), DDIMScheduler(steps_offset=1, clip_sample=False)
+    pipe = StableDiffusionImg2ImgPipeline(vae, None, None, unet, scheduler, None, None, requires_safety_checker=False)
+    inputs = dict(prompt_embeds=torch.randn(1, 8, 16), image=torch.rand(1, 3, 32, 32), guidance_scale=1, strength=0.5)
+    _, calls = generate(sc.compile_pipeline(pipe, dense_last_steps=1, **SPARSE), inputs, 8)
+    assert [call.sparse for call in calls] == [False, True, True, False]
+
+
+def test_modules_keep_their_paths_under_group_offload():
+    pipe, inputs = wan()
+    pipe.transformer.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1)
+    _, calls = generate(sc.compile_pipeline(pipe, 0, exclude="blocks.0.attn1", **SPARSE), inputs, 1)
+    assert [(call.module, call.sparse) for call in calls[:2]] == [("blocks.0.attn1", False), ("blocks.1.attn1", True)]
+
+
+def test_a_transformer_that_is_already_wrapped_is_refused():
+    pipe, _ = wan()
+    pipe.transformer = torch.compile(pipe.transformer)
+    with pytest.raises(ValueError, match="_orig_mod"):
+        sc.compile_pipeline(pipe)
+
+
 @torch.no_grad()
 def test_the_transformer_runs_on_its_own_and_piles_up_no_state():
     (pipe, _), (_, _, inputs) = wan(), zoo.wan()
