@@ -74,7 +74,7 @@ def parse(options: Mapping[str, Any]) -> Settings:
     for key, presets in _ONLY_FOR.items():
         if key in given and preset not in presets:
             raise ValueError(f"option {key!r} needs preset {' or '.join(map(repr, presets))}, not {preset!r}")
-    for first, second in (("keep", "target_error"), ("grid", "spans")):
+    for first, second in (("keep", "target_error"), ("grid", "spans"), ("grid_start", "spans")):
         if first in given and second in given:
             raise ValueError(f"give option {first!r} or {second!r}, not both")
     values = PRESETS[preset] | given

@@ -1,5 +1,6 @@
 """Sparse attention as functions, for eager or compiled code."""
 
+import math
 import warnings
 from typing import Any
 
@@ -89,7 +90,7 @@ def _listed(
 def _checked_integers(name: str, x: Tensor, shape: tuple[int, ...], q: Tensor) -> Tensor:
     """`x` expanded to `shape`. Only the batch and the heads may broadcast."""
     if x.dtype not in (torch.int16, torch.int32, torch.int64):
-        raise ValueError(f"{name} must hold integers, not {x.dtype}")
+        raise ValueError(f"{name} must hold integers (int16, int32 or int64), not {x.dtype}")
     check_broadcast(name, x, shape, q.device)
     if x.shape[2] != shape[2]:
         raise ValueError(f"{name} has shape {tuple(x.shape)}, and this block size needs {shape[2]} in dimension 2")
@@ -105,9 +106,19 @@ def to_pattern(blocks: BlockMask | Tensor, block_size: tuple[int, int] = (128, 1
     if isinstance(blocks, BlockMask):
         if blocks.mask_mod is not noop_mask and blocks.kv_num_blocks.any():
             warnings.warn("the pattern takes the BlockMask's partial blocks whole, without its mask_mod", stacklevel=2)
-        return to_pattern(blocks.to_dense().bool(), blocks.BLOCK_SIZE)
+        return to_pattern(*_in_our_blocks(blocks))
     if not isinstance(blocks, Tensor) or blocks.dtype != torch.bool or not 2 <= blocks.dim() <= 4:
         raise ValueError("to_pattern takes a BlockMask, or a boolean map (batch, heads, query blocks, key blocks)")
     blocks = with_rank(blocks, 4)
     index = (~blocks).to(torch.uint8).argsort(dim=3, stable=True).int()
     return {"index": index, "counts": blocks.sum(3, dtype=torch.int32), "block_size": block_size}
+
+
+def _in_our_blocks(mask: BlockMask) -> tuple[Tensor, Any]:
+    """Its boolean map and block size, with larger blocks cut to the largest size that divides them."""
+    if any(size % 64 for size in mask.BLOCK_SIZE):
+        raise ValueError(f"the BlockMask's BLOCK_SIZE must be multiples of 64, not {mask.BLOCK_SIZE}")
+    blocks, sizes = mask.to_dense().bool(), tuple(math.gcd(size, 128) for size in mask.BLOCK_SIZE)
+    for dim, own, size, tokens in zip((-2, -1), mask.BLOCK_SIZE, sizes, mask.seq_lengths):
+        blocks = blocks.repeat_interleave(own // size, dim).narrow(dim, 0, cdiv(tokens, size))
+    return blocks, sizes

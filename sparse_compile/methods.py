@@ -16,6 +16,7 @@ from sparse_compile.kernels.methods.tiling import tile_count, tiled_spans
 from sparse_compile.kernels.ops import on_device
 from sparse_compile.kernels.pattern import SKIP, Problem, cdiv, to_slots, to_tokens
 from sparse_compile.kernels.settings import parse
+from sparse_compile.options import with_preset
 
 
 @torch.compiler.disable
@@ -29,12 +30,12 @@ def h3_attention(
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """Preset "h3" with its sticky bonus. Returns the output, and the `history` for this layer's next step."""
-    request = _request(query, key, value, scale, {**options, "preset": "h3"})
+    request = _request(query, key, value, scale, with_preset("h3", options))
     request.memory = {}
     if history is not None:
         shape = (*query.shape[:2], cdiv(query.shape[2], request.settings.block_size[0]), top_k.STICKY_PICKS)
-        if history.shape != shape:
-            raise ValueError(f"history has shape {tuple(history.shape)}, and these inputs need {shape}")
+        if history.shape != shape or history.is_floating_point():
+            raise ValueError(f"history must be integers {shape} here, not {history.dtype} {tuple(history.shape)}")
         request.memory["history"] = history
     with on_device(query):
         problem = paths.plan(request).problem
@@ -52,7 +53,7 @@ def veda_attention(
     **options: Any,
 ) -> Tensor:
     """Preset "veda" with a predictor's `scores` (batch, heads, tiles, tiles), over the tiles of all spans in order."""
-    request = _request(query, key, value, scale, {**options, "preset": "veda"})
+    request = _request(query, key, value, scale, with_preset("veda", options))
     shape = (*query.shape[:2], *[sum(map(tile_count, request.settings.spans))] * 2)
     if scores is not None and scores.shape != shape:
         raise ValueError(f"scores has shape {tuple(scores.shape)}, and these spans need {shape}")
@@ -70,6 +71,8 @@ def _request(q: Tensor, k: Tensor, v: Tensor, scale: float | None, options: dict
     settings = dataclasses.replace(settings, spans=tiled_spans(settings))
     check_tensors(q, k, v)
     check_grid(q, k, settings)
+    if not q.numel() or not k.numel():
+        raise ValueError(f"there are no blocks to choose from in empty inputs: {tuple(q.shape)} and {tuple(k.shape)}")
     return Request(q.detach(), k.detach(), v.detach(), q.shape[3] ** -0.5 if scale is None else scale, Mask(), settings)
 
 

@@ -13,6 +13,7 @@ from sparse_compile.functional import attention
 from sparse_compile.kernels.methods.tiling import VSA_CUBE, tile_order
 from sparse_compile.kernels.pattern import block_means, to_slots, to_tokens
 from sparse_compile.kernels.settings import parse
+from sparse_compile.options import with_preset
 
 __all__ = ["SparseLinearAttention", "VideoSparseAttention"]
 
@@ -41,12 +42,15 @@ class SparseLinearAttention(nn.Module):
             nn.init.zeros_(parameter)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All three are (batch, heads, tokens, head_dim)."""
-        sparse = attention(query, key, value, **self.options)
+        """All three are (batch, heads, tokens, head_dim). Keys and values may have fewer heads."""
+        if value.shape[-1] != self.proj_l.in_features:
+            raise ValueError(f"this layer has head_dim {self.proj_l.in_features}, and the value has {value.shape[-1]}")
+        sparse = attention(query, key, value, enable_gqa=True, **self.options)
         wide = torch.promote_types(sparse.dtype, torch.float32)  # the sums over all keys would overflow fp16
         with torch.autocast(query.device.type, enabled=False):
             q, k = (_FEATURE_MAPS[self.feature_map](x.to(wide)) for x in (query, key))
-            linear = q @ (k.mT @ value.to(wide)) / (1e-5 + q @ k.sum(-2)[..., None])
+            q = q.reshape(*k.shape[:-2], -1, q.shape[-1])  # a group's queries share their sums over the keys
+            linear = (q @ (k.mT @ value.to(wide)) / (1e-5 + q @ k.sum(-2)[..., None])).view(sparse.shape)
             return sparse + self.proj_l(linear.to(self.proj_l.weight.dtype)).to(sparse.dtype)
 
 
@@ -55,6 +59,9 @@ class VideoSparseAttention(nn.Module):
 
     def __init__(self, dim: int, heads: int, head_dim: int | None = None, **options: Any) -> None:
         super().__init__()
+        for key in ("grid", "grid_start"):
+            if key in options:
+                raise ValueError(f"option {key!r} is not for this layer: each call gives a grid of all its tokens")
         self.heads, self.options = heads, _checked("vsa", options)
         self.to_gate_compress = nn.Linear(dim, heads * (head_dim or dim // heads))
         for parameter in self.to_gate_compress.parameters():
@@ -70,18 +77,18 @@ class VideoSparseAttention(nn.Module):
         tokens = query.shape[2]
         if math.prod(grid) != tokens:
             raise ValueError(f"grid {tuple(grid)} has {math.prod(grid)} tokens, and the query has {tokens}")
-        sparse = attention(query, key, value, grid=grid, **self.options)
+        sparse = attention(query, key, value, enable_gqa=True, grid=grid, **self.options)
         if hidden_states is None:
             return sparse
         order, size = tile_order([(0, grid, VSA_CUBE)], tokens, query.device), math.prod(VSA_CUBE)
-        means = [block_means(to_slots(x, order), size, order >= 0) for x in (query, key, value)]
-        coarse = F.scaled_dot_product_attention(*means).to(sparse.dtype).repeat_interleave(size, 2)  # type: ignore
+        q, k, v = (block_means(to_slots(x, order), size, order >= 0) for x in (query, key, value))
+        coarse = F.scaled_dot_product_attention(q, k, v, enable_gqa=True).to(sparse.dtype).repeat_interleave(size, 2)
         gate = self.to_gate_compress(hidden_states).unflatten(2, (self.heads, -1)).transpose(1, 2)
         return sparse + gate * to_tokens(coarse, order, tokens)
 
 
 def _checked(preset: str, options: dict[str, Any]) -> dict[str, Any]:
     """A trained model needs its own selection at every length."""
-    options = {"min_tokens": 0, **options, "preset": preset}
+    options = {"min_tokens": 0, **with_preset(preset, options)}
     parse(options)
     return options

@@ -22,6 +22,13 @@ def parse_options(options: Mapping[str, Any]) -> Options:
     return Options(Rewriter(parse(rest), include, exclude or ()), inductor)
 
 
+def with_preset(preset: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """For the functions and layers that serve one preset."""
+    if options.get("preset") not in (None, preset):
+        raise ValueError(f"option 'preset' is always {preset!r} here, not {options['preset']!r}")
+    return {**options, "preset": preset}
+
+
 def _globs(key: str, given: Any) -> tuple[str, ...] | None:
     if given is None or isinstance(given, str):
         return None if given is None else (given,)

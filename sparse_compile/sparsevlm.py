@@ -1,5 +1,6 @@
 """SparseVLM (Zhang et al., 2024): drop the visual tokens that the text does not look at, and merge the best of them."""
 
+import numbers
 from typing import NamedTuple
 
 import torch
@@ -23,8 +24,7 @@ def scores(visual: Tensor, text: Tensor, kept: Tensor | None = None, scale: floa
     `visual` and `text` are (batch, tokens, width), of any width, and `kept` is (batch, count). The scale defaults to
     width ** -0.5, and an entry of `kept` that is out of range scores zero.
     """
-    if visual.dim() != 3 or text.dim() != 3 or visual.shape[::2] != text.shape[::2] or visual.dtype != text.dtype:
-        raise ValueError(f"visual and text must be (batch, tokens, width) alike, not {visual.shape} and {text.shape}")
+    _check_tokens(visual, text, ("batch", "tokens", "width"))
     if kept is None:
         kept = torch.arange(visual.shape[1], device=visual.device).expand(len(visual), -1)
     if kept.dim() != 2 or len(kept) != len(visual) or kept.dtype not in (torch.int32, torch.int64):
@@ -37,6 +37,7 @@ def scores(visual: Tensor, text: Tensor, kept: Tensor | None = None, scale: floa
 
 def choose_raters(visual: Tensor, text: Tensor) -> Tensor:
     """Bool (text tokens): those that the visual tokens attend to more than the average, in one sample."""
+    _check_sample(visual, text)
     attention = scores(visual[None], text[None])[0].float().softmax(1).mean(0)
     return (attention > attention.mean()) | (attention == attention.max())
 
@@ -49,8 +50,9 @@ def prune(
     `attention` (text tokens, visual tokens) is a layer's own, and by default the softmax of `scores`. Without a
     count, as many are kept as the rank of the raters' rows.
     """
-    if count is not None and not 0 < count <= len(visual):
-        raise ValueError(f"count must be from 1 to the {len(visual)} visual tokens, not {count}")
+    _check_sample(visual, text)
+    if count is not None and not (isinstance(count, numbers.Integral) and 0 < count <= len(visual)):
+        raise ValueError(f"count must be an integer from 1 to the {len(visual)} visual tokens, not {count!r}")
     if attention is None:
         attention = scores(visual[None], text[None])[0].T.float().softmax(1)
     if attention.shape != (len(text), len(visual)):
@@ -63,6 +65,21 @@ def prune(
         return Pruned(visual[kept], kept)
     recycled = visual[pruned[: len(pruned) * RECYCLED_TENTHS // 10 + 1]]
     return Pruned(torch.cat([visual[kept], _merge(recycled, max(1, len(recycled) // 10))]), kept)
+
+
+def _check_tokens(visual: Tensor, text: Tensor, dims: tuple[str, ...]) -> None:
+    shapes = tuple(visual.shape), tuple(text.shape)
+    has_dims = visual.dim() == text.dim() == len(dims)
+    if not has_dims or visual.shape[:-2] != text.shape[:-2] or not 0 < visual.shape[-1] == text.shape[-1]:
+        raise ValueError(f"visual and text must be ({', '.join(dims)}) alike, not {shapes[0]} and {shapes[1]}")
+    if visual.dtype != text.dtype or not visual.is_floating_point():
+        raise ValueError(f"visual and text must share a floating dtype, not {visual.dtype} and {text.dtype}")
+
+
+def _check_sample(visual: Tensor, text: Tensor) -> None:
+    _check_tokens(visual, text, ("tokens", "width"))
+    if not len(visual) or not len(text):
+        raise ValueError(f"rating needs visual and text tokens, and there are {len(visual)} and {len(text)}")
 
 
 def _merge(tokens: Tensor, clusters: int) -> Tensor:

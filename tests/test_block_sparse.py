@@ -168,6 +168,17 @@ def test_patterns_from_a_block_map_and_a_block_mask():
     assert_close(got, attention(q, k, v, documents(0, 0, torch.arange(512)[:, None], torch.arange(512))))
 
 
+def test_a_block_mask_with_larger_blocks_is_cut_to_ours():
+    def documents(b, h, i, j):
+        return i // 256 == j // 768
+
+    q, k, v = torch.randn(1, 1, 512, 32), *torch.randn(2, 1, 1, 1536, 32)
+    pattern = sc.to_pattern(create_block_mask(documents, 1, 1, 512, 1536, "cpu", BLOCK_SIZE=(256, 192)))
+    assert pattern["block_size"] == (128, 64)
+    want = attention(q, k, v, documents(0, 0, torch.arange(512)[:, None], torch.arange(1536)))
+    assert_close(sc.block_sparse_attention(q, k, v, **pattern), want)
+
+
 def test_compiles_whole():
     (q, k, v), index = torch.randn(3, 1, 2, 256, 32), random_index(1, 2, 2, 2, 1)
 

@@ -140,9 +140,8 @@ def test_veda(fast_path, own_scores):
     assert_close(sc.veda_attention(q, k, v, scores if own_scores else None, **options), want)
     if not own_scores:
         assert_close(sc.attention(q, k, v, preset="veda", min_tokens=0, **options), want)
-        assert (
-            0.004 < error(sc.attention(q, k, v, preset="veda", min_tokens=0, precision="int8", **options), want) < 0.02
-        )
+        rounded = sc.attention(q, k, v, preset="veda", min_tokens=0, precision="int8", **options)
+        assert 0.004 < error(rounded, want) < 0.02
 
 
 @pytest.mark.parametrize("preset", ["vsa", "veda"])
@@ -172,16 +171,35 @@ def test_presets_through_the_backend(device, preset):
     assert torch.equal(out, sc.attention(*tensors, min_tokens=0, **options))
 
 
-def test_the_modules_compile_whole():
-    q, hidden = torch.randn(1, 2, 315, 16), torch.randn(1, 315, 32)
+def test_the_modules_compile_whole_and_take_grouped_heads():
+    q, k, hidden = torch.randn(1, 315, 4, 16).transpose(1, 2), torch.randn(1, 2, 315, 16), torch.randn(1, 315, 64)
     for module, more in (
         (sc.nn.SparseLinearAttention(16), ()),
-        (sc.nn.VideoSparseAttention(32, 2), (hidden, (5, 7, 9))),
+        (sc.nn.VideoSparseAttention(64, 4), (hidden, (5, 7, 9))),
     ):
         for parameter in module.parameters():
             torch.nn.init.normal_(parameter)
         compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
-        assert_close(compiled(q, q, q, *more), module(q, q, q, *more))
+        assert_close(compiled(q, k, k, *more), module(q, *[k.repeat_interleave(2, 1)] * 2, *more))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: sc.h3_attention(x, x, x, preset="sla"), "'preset'"),
+        (lambda x: sc.h3_attention(x, x, x, torch.zeros(1, 1, 2, 8)), "integers"),
+        (lambda x: sc.h3_attention(x[:0], x[:0], x[:0]), "empty"),
+        (lambda x: sc.nn.SparseLinearAttention(16)(x, x, x), "head_dim"),
+        (lambda x: sc.nn.VideoSparseAttention(8, 1, grid=(1, 10, 10)), "'grid'"),
+        (lambda x: sc.sparsevlm.prune(x[0, 0], x[0, 0], 0.5), "integer"),
+        (lambda x: sc.sparsevlm.prune(x[0, 0], x[0, 0, :0]), "text tokens"),
+        (lambda x: sc.sparsevlm.prune(x[0], x[0]), r"\(tokens, width\)"),
+        (lambda x: sc.sparsevlm.scores(x[0].long(), x[0].long()), "floating"),
+    ],
+)
+def test_bad_arguments(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(torch.zeros(1, 1, 100, 8))
 
 
 @pytest.mark.parametrize("width", [7, 64, 576])
