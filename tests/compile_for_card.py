@@ -52,10 +52,8 @@ def launch(dim, backward=False, **options):
 
 
 def launch_portable():
-    for dim in (128, 256):
-        launch(
-            dim, backward=True, is_causal=True, keep=0.5
-        )  # causal: the backward pass must not gather through unset orders
+    for dim in (128, 256):  # causal: the backward pass must not gather through unset orders
+        launch(dim, backward=True, is_causal=True, keep=0.5)
     launch(128, precision="int8", is_causal=True, keep=0.5)
     launch(128)
     launch(256)

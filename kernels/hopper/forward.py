@@ -203,24 +203,8 @@ def _attend(site, mask, shared, route, keys, values, q, q_order, int8, out, lse,
     for kind in gl.static_range(PARTIAL, (SUMMARY if C.summaries else WHOLE) + 1):
         first, end = tiles_of(route.walk, kind)
         if first < end:
-            acc, top, total = _run_tiles(
-                acc,
-                top,
-                total,
-                queries,
-                query_steps,
-                rows,
-                site,
-                mask,
-                route,
-                keys,
-                values,
-                int8,
-                first,
-                end,
-                kind,
-                OWN,
-            )
+            acc, top, total = _run_tiles(acc, top, total, queries, query_steps, rows, site, mask, route, keys, values,
+                                         int8, first, end, kind, OWN)  # fmt: skip
 
     tokens, dims = row_indices(q_order, b, site.key_head, first_row, site.n_q, C.width)
     totals = per_row(total, OUTPUT)[:, None]
