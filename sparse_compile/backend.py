@@ -68,7 +68,7 @@ sparse_attn.reset = _reset  # type: ignore[attr-defined]
 def _code_version() -> str:
     """The compile caches keep the traced fakes and backward, and would not notice a change to them."""
     folder = pathlib.Path(ops.__file__).parent
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
 
 
 def _state_of_compile(caller: Any) -> types.SimpleNamespace:

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from sparse_compile.passes.site import Site
 
 _ATTENTION_OPS = (
+    "aten::scaled_dot_product_attention",  # in inference mode, where no backend has been chosen yet
     "aten::_scaled_dot_product_",
     "aten::_native_multi_head_attention",
     "aten::_transformer_encoder_layer",

@@ -38,15 +38,21 @@ def test_opcheck_block_sparse_attention_and_backward(device):
     )
 
 
+def test_opcheck_token_scores(device):
+    kept = device.put(torch.randint(90, (2, 1, 30)))
+    torch.library.opcheck(ops.token_scores, (device.randn(2, 1, 90, 48), device.randn(2, 1, 7, 48), kept, 0.1))
+
+
 def test_schemas_only_grow():
     """Exported graphs hold these. A change may add arguments with defaults at the end, and nothing else."""
-    names = ("attention", "block_sparse_attention", "attention_backward")
+    names = ("attention", "block_sparse_attention", "attention_backward", "token_scores")
     assert_expected_inline(
         "\n".join(str(getattr(torch.ops.sparse_attn, name).default._schema) for name in names),
         """\
 sparse_attn::attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid=None, str module="") -> (Tensor, Tensor, Tensor, Tensor)
 sparse_attn::block_sparse_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor index, Tensor? counts, float? scale, bool is_causal, str settings) -> (Tensor, Tensor, Tensor)
-sparse_attn::attention_backward(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid, Tensor blocks, Tensor? orders, Tensor out, Tensor d_out, Tensor lse, Tensor d_lse) -> (Tensor, Tensor, Tensor)""",
+sparse_attn::attention_backward(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid, Tensor blocks, Tensor? orders, Tensor out, Tensor d_out, Tensor lse, Tensor d_lse) -> (Tensor, Tensor, Tensor)
+sparse_attn::token_scores(Tensor visual, Tensor text, Tensor kept, float scale) -> Tensor""",
     )
 
 

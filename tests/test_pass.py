@@ -327,7 +327,8 @@ def test_the_report_is_a_table_with_symbolic_lengths():
     assert total == "1 of 2 rewritten"
 
 
-def test_attention_that_a_graph_break_hides_is_reported():
+@pytest.mark.parametrize("inference", [False, True])
+def test_attention_that_a_graph_break_hides_is_reported(inference):
     class Looping(nn.Module):
         def forward(self, x):
             for _ in range(2):
@@ -336,7 +337,8 @@ def test_attention_that_a_graph_break_hides_is_reported():
             return x
 
     model = nn.Sequential(Block(), nn.Unflatten(0, (1, 1)), Looping())
-    seen, hidden = sc.explain(model, min_tokens=1000)(torch.randn(1, N, 128)).sites
+    with torch.inference_mode(inference):
+        seen, hidden = sc.explain(model, min_tokens=1000)(torch.randn(1, N, 128)).sites
     assert seen.reason.startswith("short")
     assert hidden.module == "2" and re.search(r"outside every graph, at test_pass.py:\d+", hidden.reason)
 
