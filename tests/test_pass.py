@@ -352,6 +352,16 @@ def test_a_length_computed_from_data():
         check_rewritten(attend, *qkv(), torch.rand(N) < 0.5)
 
 
+def test_a_layout_that_depends_on_data_stays_dense():
+    def attend(x, chosen):
+        heads = chosen.nonzero()[:, 0]
+        torch._check(heads.shape[0] >= 1)
+        return sdpa(*[x.index_select(1, heads).transpose(0, 1)] * 3)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check_dense(attend, [qkv(heads=4)[0], torch.arange(4) > 0], "computed from data")
+
+
 def test_dynamos_own_explain_shows_the_op():
     model, x = Block(), torch.randn(1, N, 128)
     with sc.rewriting(min_tokens=0):
