@@ -15,6 +15,11 @@ from sparse_compile.passes.graph import name, value
 
 NAMES = ("multi_head_attention_forward", "native_multi_head_attention", "transformer_encoder_layer_fwd")
 
+# torch 2.11 has no shape rule for the encoder layer, so with symbolic lengths Dynamo runs it outside every graph.
+if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_transformer_encoder_layer_fwd", "Meta"):
+    _SHAPE_RULES = torch.library.Library("aten", "IMPL", "Meta")  # the rule lasts as long as this does
+    _SHAPE_RULES.impl("_transformer_encoder_layer_fwd", lambda src, *_, **__: src.new_empty(src.shape))
+
 
 def expand(node: Node) -> tuple[Node, list[Node]] | str:
     """Insert the same computation with a visible SDPA in front of `node`. Returns its output and the new nodes."""

@@ -26,7 +26,7 @@ class NothingRewrittenWarning(UserWarning):
 def sparse_attn(
     graph: GraphModule, example_inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     state = _state_of_compile(sys._getframe(1).f_locals.get("self"))
     try:
@@ -35,8 +35,14 @@ def sparse_attn(
         return _refusal(str(error))
     sites = rewriter.run(graph, example_inputs)
     config: Any = torch.compiler.config
-    with config.patch(cache_key_tag=config.cache_key_tag + _code_version()):
-        compiled = compile_fx(graph, example_inputs, config_patches=inductor)
+    tag = config.cache_key_tag + _code_version()
+
+    def compile_tagged(*args: Any, **kwargs: Any) -> Any:  # the backward is compiled later, when it first runs
+        with config.patch(cache_key_tag=tag):
+            return compile_fx_inner(*args, **kwargs)
+
+    with config.patch(cache_key_tag=tag):
+        compiled = compile_fx(graph, example_inputs, inner_compile=compile_tagged, config_patches=inductor)
     _warn_if_idle(graph, sites, state)  # only now: Inductor may send a graph back to be traced again
     return compiled  # type: ignore[return-value]
 

@@ -5,6 +5,7 @@ import io
 import os
 import subprocess
 import sys
+import uuid
 import warnings
 
 import pytest
@@ -123,7 +124,7 @@ def test_modes_redo_the_selection_for_every_input(device, mode):
 def test_mode_and_options_reach_inductor(monkeypatch):
     seen = []
 
-    def compile_fx(graph, inputs, config_patches):
+    def compile_fx(graph, inputs, config_patches, **_):
         seen.append(config_patches)
         return graph.forward
 
@@ -187,7 +188,7 @@ def test_an_exported_program_is_rewritten_saved_and_loaded(strict):
     def inputs(tokens):
         return torch.randn(1, 4, tokens, 32), torch.randn(1, 2, tokens, 32), torch.rand(tokens) < 0.9
 
-    tokens = torch.export.Dim("tokens", max=10000)
+    tokens = torch.export.Dim.DYNAMIC
     shapes = ({2: tokens}, {2: tokens}, {0: tokens})
     program = sc.rewrite(torch.export.export(Model(), inputs(300), dynamic_shapes=shapes, strict=strict), **EXACT)
     torch.export.save(program, stored := io.BytesIO())
@@ -195,6 +196,18 @@ def test_an_exported_program_is_rewritten_saved_and_loaded(strict):
     with sc.record() as log:
         assert_close(loaded(*tensors), Model()(*tensors))
     assert log.calls[0].sparse
+
+
+def test_a_new_version_of_our_code_compiles_the_backward_again(monkeypatch):
+    x, misses = torch.randn(1, 1, 256, 16, requires_grad=True), []
+    first, second = uuid.uuid4().hex, uuid.uuid4().hex
+    for version in (first, first, second):
+        monkeypatch.setattr("sparse_compile.backend._code_version", lambda version=version: version)
+        torch.compiler.reset()
+        counters.clear()
+        sparse(attend, keep=0.5)(x, x, x).sum().backward()
+        misses.append(counters["inductor"]["fxgraph_cache_miss"])
+    assert misses == [2, 0, 2]
 
 
 def test_processes_that_share_a_cache_get_their_own_graphs(tmp_path):
