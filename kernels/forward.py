@@ -1,18 +1,22 @@
 """One attention call: split it into chunks, plan each with its method, and run the kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_compile.kernels import paths, records
+from sparse_compile.kernels import paths, records, replay
 from sparse_compile.kernels.chunks import chunks
 from sparse_compile.kernels.methods.request import Plan, Request
 from sparse_compile.kernels.methods.tiling import block_count
 from sparse_compile.kernels.pattern import cdiv
+from sparse_compile.kernels.records import Recorder
+from sparse_compile.kernels.replay import Tensors
 from sparse_compile.kernels.settings import Settings, TiledSpan
 from sparse_compile.kernels.steps import Memories
+
+LARGEST_REPLAYED = 2**27  # elements of q or k. A larger call hides the host's time, and its workspace matters more
 
 
 def empty_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,18 +72,24 @@ def forward(
         return stay_dense(request, out, lse, module, f"{min(q.shape[2], k.shape[2])} tokens are fewer than min_tokens")
     parts, recorder = list(chunks(request)), records.start(module)
 
-    def run(part: Request, key: tuple[int, int], out: Tensor, lse: Tensor) -> tuple[str, Tensor, Tensor]:
-        part.memory = None if memories is None else memories.setdefault(key, {})
-        plan = paths.plan(part)
-        path, q_order = paths.forward(plan.problem, out, lse), plan.problem.q_order
-        if recorder:
-            recorder.add(part, plan, out)
-        if settings.preset == "auto" and q_order is not None and plan.k_order is not None:
-            return path, plan.problem.blocks, torch.cat([q_order, plan.k_order], 2)
-        return path, plan.problem.blocks, q.new_zeros(order_shape(part.q, part.k, settings), dtype=torch.int32)
+    def run(part: Request, key: tuple[int, int], out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+        memory = part.memory = None if memories is None else memories.setdefault(key, {})
+
+        def attend() -> Tensors:
+            plan = paths.plan(part)
+            path = paths.forward(plan.problem, out, lse)
+            if recorder:
+                recorder.add(part, plan, path, out)
+            return {"blocks": plan.problem.blocks, "orders": _orders(part, plan), **(memory or {})}
+
+        found = _run(attend, part, {"out": out, "lse": lse, **(memory or {})}, recorder)
+        blocks, orders = found.pop("blocks"), found.pop("orders")
+        if memory is not None:
+            memory.update(found)
+        return blocks, orders
 
     if len(parts) == 1:
-        path, blocks, orders = run(request, (0, 0), out, lse)
+        blocks, orders = run(request, (0, 0), out, lse)
     else:
         blocks = q.new_empty(pattern_shape(q, k, settings, settings.spans), dtype=torch.uint8)
         orders, group = q.new_empty(order_shape(q, k, settings), dtype=torch.int32), q.shape[1] // k.shape[1]
@@ -89,9 +99,9 @@ def forward(
                 q[of_queries], k[of_keys], v[of_keys], request.scale, request.mask.part(*of_queries), settings
             )
             key = (batch.start, key_heads.start)
-            path, blocks[of_queries], orders[of_keys] = run(part, key, out[of_queries], lse[of_queries])
+            blocks[of_queries], orders[of_keys] = run(part, key, out[of_queries], lse[of_queries])
     if recorder:
-        recorder.finish(path, blocks, (lambda: dense(request)), out)
+        recorder.finish(blocks, (lambda: dense(request)), out)
     return blocks, orders
 
 
@@ -101,9 +111,34 @@ def forward_listed(request: Request, index: Tensor, counts: Tensor | None, out: 
         out.zero_()
         lse.fill_(-torch.inf)
         return index.new_zeros(pattern_shape(request.q, request.k, request.settings, ()), dtype=torch.uint8)
-    problem = request.problem(paths.mark_index(request.q, index, counts, request.states(request.mask)))
-    path = paths.forward(problem, out, lse)
-    if recorder := records.start(""):
-        recorder.add(request, Plan(problem), out)
-        recorder.finish(path, problem.blocks, (lambda: dense(request)), out)
-    return problem.blocks
+    recorder = records.start("")
+
+    def attend() -> Tensors:
+        problem = request.problem(paths.mark_index(request.q, index, counts, request.states(request.mask)))
+        path = paths.forward(problem, out, lse)
+        if recorder:
+            recorder.add(request, Plan(problem), path, out)
+        return {"blocks": problem.blocks}
+
+    blocks = _run(attend, request, {"out": out, "lse": lse, "index": index, "counts": counts}, recorder)["blocks"]
+    if recorder:
+        recorder.finish(blocks, (lambda: dense(request)), out)
+    return blocks
+
+
+def _orders(request: Request, plan: Plan) -> Tensor:
+    if request.settings.preset == "auto" and plan.problem.q_order is not None and plan.k_order is not None:
+        return torch.cat([plan.problem.q_order, plan.k_order], 2)
+    return request.q.new_zeros(order_shape(request.q, request.k, request.settings), dtype=torch.int32)
+
+
+def _run(
+    attend: Callable[[], Tensors], request: Request, others: Mapping[str, Tensor | None], recorder: Recorder | None
+) -> Tensors:
+    """`attend()`, which reads the request and the other tensors, or a replay of it."""
+    path = paths.sound_kernels(request.q)
+    if recorder or not path or max(request.q.numel(), request.k.numel()) > LARGEST_REPLAYED:
+        return attend()
+    given = {"q": request.q, "k": request.k, "v": request.v, **vars(request.mask), **others}
+    options = (path, request.q.device, request.settings, request.scale, request.mask.causal, request.memory is None)
+    return replay.run(attend, options, {name: x for name, x in given.items() if isinstance(x, Tensor)})

@@ -54,6 +54,12 @@ def module(path: str, job: str) -> Any:
     return importlib.import_module(f"sparse_compile.kernels.{path}.{name}")
 
 
+def sound_kernels(x: Tensor) -> str | None:
+    """The fastest path for `x`, if it is made of kernels and none has failed. Such a call never waits for the card."""
+    path = _forced[-1] if _forced else available(x.device, x.dtype)[0]
+    return None if path == "plain" or any(failures.values()) else path
+
+
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> str:
     """Returns the name of the path that ran."""
     return _attend("forward", problem, out, lse)[0]

@@ -70,19 +70,20 @@ class Recorder:
     """Collects the chunks of one call."""
 
     def __init__(self, module: str) -> None:
-        self.module = module
+        self.module, self.path = module, ""
         self.parts: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def add(self, request: Request, plan: Plan, out: Tensor) -> None:
+    def add(self, request: Request, plan: Plan, path: str, out: Tensor) -> None:
+        self.path = path
         error = measure.sampled_error(request, out) if plan.estimated_error is None else plan.estimated_error
         self.parts.append((*measure.count_pairs(plan.problem), error))
 
-    def finish(self, path: str, blocks: Tensor, dense: Callable[[], Tensor], out: Tensor) -> None:
+    def finish(self, blocks: Tensor, dense: Callable[[], Tensor], out: Tensor) -> None:
         exact, visible, error = (
             torch.cat([x.flatten() for x in xs]).view(out.shape[:2]).cpu() for xs in zip(*self.parts)
         )
         density, head_density = (exact.sum() / visible.sum()).nan_to_num(1), (exact / visible).nan_to_num(1).float()
-        call = Call(self.module, True, float(density), float(error.mean()), None, path, head_density, error)
+        call = Call(self.module, True, float(density), float(error.mean()), None, self.path, head_density, error)
         if any(log.verify for log in _logs):
             kept = ((blocks[0, :1] == WHOLE) | (blocks[0, :1] == PARTIAL)).float()
             kept = F.adaptive_avg_pool2d(kept, [min(MAP_SIZE, size) for size in kept.shape[1:]])[0]  # type: ignore

@@ -14,7 +14,7 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from sparse_compile.kernels import paths  # noqa: E402
+from sparse_compile.kernels import paths, replay  # noqa: E402
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,3 +76,4 @@ def _fresh_state(request):
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
     torch.compiler.reset()
+    replay.known.clear()
