@@ -4,6 +4,7 @@ import argparse
 import copy
 import functools
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,15 +38,16 @@ def dinov2(arguments: argparse.Namespace) -> None:
         print(f"  cosine {cosine(sparse, dense):.4f}{density}", flush=True)
 
 
-def _wan() -> tuple[nn.Module, dict[str, Any]]:
-    """Wan 1.3B with random weights, which show speed and never quality, and 81 frames of noise at 480p."""
+def _wan(large: bool = False) -> tuple[nn.Module, dict[str, Any]]:
+    """Random weights, which show speed and never quality, and 81 frames of noise: 1.3B at 480p, or 14B at 720p."""
     from diffusers import WanTransformer3DModel
 
+    heads, hidden, layers, size = (40, 13824, 40, (90, 160)) if large else (12, 8960, 30, (60, 104))
     with torch.device("cuda"):
         torch.set_default_dtype(torch.bfloat16)
-        model = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=30).eval()
+        model = WanTransformer3DModel(num_attention_heads=heads, ffn_dim=hidden, num_layers=layers).eval()
         inputs = {
-            "hidden_states": torch.randn(1, 16, 21, 60, 104),
+            "hidden_states": torch.randn(1, 16, 21, *size),
             "encoder_hidden_states": torch.randn(1, 512, 4096),
             "timestep": torch.tensor([500]),
         }
@@ -53,15 +55,26 @@ def _wan() -> tuple[nn.Module, dict[str, Any]]:
     return model, inputs
 
 
-def wan(arguments: argparse.Namespace) -> None:
+def _wan_steps(large: bool, *presets: str) -> dict[str, Callable[[], Any]]:
     """The blocks are compiled one by one, as diffusers advises."""
-    (model, inputs), calls = _wan(), {}
-    for name in ("Inductor", "sla", "auto"):
+    torch.compiler.reset()
+    (model, inputs), calls = _wan(large), {}
+    for name in ("Inductor", *presets):
         own: Any = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
         sparse = {"backend": "sparse_attn", "options": {"preset": name, "keep": 0.125}}
         own.compile_repeated_blocks(fullgraph=True, **({} if name == "Inductor" else sparse))
         calls[name] = functools.partial(own, **inputs)
-    print_ratios("Wan 1.3B, 32,760 tokens, one step, keep 0.125", milliseconds(calls, turns=3))
+    return calls
+
+
+def wan(arguments: argparse.Namespace) -> None:
+    print_ratios(
+        "Wan 1.3B, 32,760 tokens, one step, keep 0.125", milliseconds(_wan_steps(False, "sla", "auto"), turns=4)
+    )
+
+
+def wan_14b(arguments: argparse.Namespace) -> None:
+    print_ratios("Wan 14B, 75,600 tokens, one step, keep 0.125", milliseconds(_wan_steps(True, "auto"), turns=2))
 
 
 def wan_pipeline(arguments: argparse.Namespace) -> None:
@@ -88,7 +101,7 @@ def wan_pipeline(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser, cases = chosen_cases(__doc__, [dinov2, wan, wan_pipeline])
+    parser, cases = chosen_cases(__doc__, [dinov2, wan, wan_14b, wan_pipeline])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dinov2", default=DINOV2, help="the model's name or folder")
     parser.add_argument("--patches", type=int, nargs="+", default=[128, 192], help="along each side of the photograph")

@@ -55,7 +55,7 @@ def padding() -> None:
         masks[f"{padded} keys padded"] = torch.arange(39936, device="cuda")[None] >= padded  # type: ignore[assignment]
     for preset in ("auto", "sla"):
         calls = {name: bound(sc.attention, *qkv, mask, preset=preset, keep=0.125) for name, mask in masks.items()}
-        print_ratios(f"{preset}, 39,936 x 40, keep 0.125", milliseconds(calls))
+        print_ratios(f"{preset}, 39,936 x 40, keep 0.125", milliseconds(calls, turns=16))
 
 
 def worst_case() -> None:

@@ -30,6 +30,11 @@ CAUTION = 4.0  # standard errors of the sampled squared error that must fit with
 LEAST_WEIGHT = 0.02  # a row left with less of its weight counts as lost whole: what remains of it is rounding
 
 
+def shard_size(blocks: int) -> int:
+    """Key blocks that one program probes. The count of heads has no say, because it would change the rounding."""
+    return max(4, min(16, blocks // 18))
+
+
 class Pooled(NamedTuple):
     """What one pass over the ordered keys and values gives. Only `k` and `v` can hold a NaN or an infinity."""
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from sparse_compile.kernels.auto_spec import PROBES
+from sparse_compile.kernels.auto_spec import PROBES, shard_size
 from sparse_compile.kernels.methods.request import Request
 from sparse_compile.kernels.pattern import cdiv
 
-BUDGET = 1.3  # times the inputs; the rest of the bound is for what the estimate leaves out
+BUDGET = 1.35  # times the inputs; the rest of the bound is for what the estimate leaves out
 ALWAYS_FITS = 2**24  # bytes
 
 
@@ -32,10 +32,10 @@ def _key_heads_at_once(request: Request) -> int:
 
     workspace = 4 * blocks + (keys // 2 if settings.precision else 0)  # the lists and the selection's flags
     if settings.preset == "auto":
-        losses = (
-            0 if settings.keep else group * PROBES * columns * (5 * max(32, 1 << (value_dim - 1).bit_length()) // 2)
-        )
-        workspace += (keys if request.mask.allows_reordering(k.shape[1]) else 0) + losses + (queries + keys) // 8
+        width = max(32, 1 << (max(dim, value_dim) - 1).bit_length())
+        probed = 0 if settings.keep else group * PROBES * width * (2 * columns + 4 * columns // shard_size(columns))
+        ordered = keys + 4 * (group + 1) * width**2 if request.mask.allows_reordering(k.shape[1]) else 0
+        workspace += ordered + probed + (queries + keys) // 8
     elif settings.spans:
         workspace += keys + 16 * blocks  # tiled copies, and the scores
     budget = max(ALWAYS_FITS, k.shape[:2].numel() * (BUDGET * (queries + keys) - blocks))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_compile.kernels import paths, records, replay
+from sparse_compile.kernels import first_call, paths, records, replay
 from sparse_compile.kernels.chunks import chunks
 from sparse_compile.kernels.methods.request import Plan, Request
 from sparse_compile.kernels.methods.tiling import block_count
@@ -76,6 +76,7 @@ def forward(
         memory = part.memory = None if memories is None else memories.setdefault(key, {})
 
         def attend() -> Tensors:
+            first_call.prepare(part, out, lse)
             plan = paths.plan(part)
             path = paths.forward(plan.problem, out, lse)
             if recorder:

@@ -47,8 +47,8 @@ def attention(
             module, step.saw_attention = step.path(module), True
             if reason := step.reason_to_stay_dense(module):
                 return out, lse, *forward.stay_dense(request, out, lse, module, reason)
-            if query.shape[2] == key.shape[2]:
-                request.settings = dataclasses.replace(request.settings, **step.overrides.get(key.shape[2], {}))
+            if query.shape[2] == key.shape[2] and (overrides := step.overrides.get(key.shape[2])):
+                request.settings = dataclasses.replace(request.settings, **overrides)
             memories = step.memories(module, (request.settings, query.shape, key.shape, query.device))
         return out, lse, *forward.forward(request, out, lse, module, memories)
 

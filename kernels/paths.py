@@ -19,7 +19,7 @@ from sparse_compile.kernels.pattern import Problem
 T = TypeVar("T")
 
 failures: dict[tuple[torch.device, str, Hashable], str | None] = {}  # None once a variant has passed its test
-_forced: list[str] = []
+forced: list[str] = []
 
 
 class FallbackWarning(UserWarning):
@@ -29,11 +29,11 @@ class FallbackWarning(UserWarning):
 @contextlib.contextmanager
 def only(path: str) -> Iterator[None]:
     """For tests and benchmarks: start from this path, with no self-test and no fallback on an error."""
-    _forced.append(path)
+    forced.append(path)
     try:
         yield
     finally:
-        _forced.pop()
+        forced.pop()
 
 
 @functools.cache
@@ -56,7 +56,7 @@ def module(path: str, job: str) -> Any:
 
 def sound_kernels(x: Tensor) -> str | None:
     """The fastest path for `x`, if it is made of kernels and none has failed. Such a call never waits for the card."""
-    path = _forced[-1] if _forced else available(x.device, x.dtype)[0]
+    path = forced[-1] if forced else available(x.device, x.dtype)[0]
     return None if path == "plain" or any(failures.values()) else path
 
 
@@ -71,12 +71,11 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
 
 def plan(request: Request) -> Plan:
     is_auto, q = request.settings.preset == "auto", request.q
-    check = self_test.check_planning if is_auto else self_test.check_means
     return _first_that_works(
         q,
         ("plan", is_auto, q.dtype, q.shape[3], request.v.shape[3], request.settings.block_size),
         suits=lambda path: path != "hopper",
-        test=lambda path: check(module(path, "steps"), request),
+        test=lambda path: self_test.check_steps(module(path, "steps"), request),
         run=lambda path: choose.plan(request, module(path, "steps")),
     )[1]
 
@@ -115,8 +114,8 @@ def _attend(job: str, problem: Problem, *tensors: Tensor) -> tuple[str, Any]:
 def _first_that_works(
     x: Tensor, variant: Hashable, suits: Callable[[str], bool], test: Callable[[str], None], run: Callable[[str], T]
 ) -> tuple[str, T]:
-    if _forced:
-        path = _forced[-1] if suits(_forced[-1]) else "portable"
+    if forced:
+        path = forced[-1] if suits(forced[-1]) else "portable"
         return path, run(path)
     for path in available(x.device, x.dtype)[:-1]:
         key = (x.device, path, variant)

@@ -4,7 +4,8 @@ That Python takes over a millisecond, and on a narrow model the card finishes so
 but a graph fixes its addresses and keeps its memory. A replay does neither, and a graph can still capture it.
 """
 
-from collections.abc import Callable, Hashable
+import operator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,9 @@ from sparse_compile.kernels.tape import Descriptor, Launch, Tape, View
 Tensors = dict[str, Tensor]
 
 MOST_SIGNATURES = 256
+MOST_BINDINGS = 16
 ALIGNMENT = 256  # bytes
+WORKSPACE = -1  # its number among the storages
 
 known: dict[Hashable, "Replay | None"] = {}  # None after a first call, which may compile kernels and test them
 
@@ -30,7 +33,7 @@ def run(function: Callable[[], Tensors], options: Hashable, inputs: Tensors) -> 
     ]
     key = (options, *geometry)
     if (replay := known.get(key)) is not None:
-        return replay(_Frame(dict(enumerate(inputs.values())), dict(enumerate(starts)))) if replay.valid else function()
+        return replay(inputs.values(), starts) if replay.valid else function()
     if key not in known:
         if len(known) >= MOST_SIGNATURES:
             known.clear()
@@ -47,6 +50,7 @@ class _Frame(NamedTuple):
 
     tensors: dict[int, Tensor]
     starts: dict[int, int]
+    stream: int
 
 
 class _Address(int):
@@ -55,75 +59,84 @@ class _Address(int):
 
 
 class Replay:
-    """Storages that only kernels touch become parts of one allocation."""
+    """Storages that only kernels touch become parts of one workspace, in which those that start at zero come first."""
 
     def __init__(self, tape: Tape, results: Tensors, device: torch.device) -> None:
         views = {name: tape.view(x) for name, x in results.items()}
         self.valid, self.device, self.first_views = tape.repeatable, device, tape.first_views
-        kept = {view.storage for view in views.values()}
-        needed_whole = kept.union(*(launch.used for launch in tape.launches if not launch.by_address))
-        self.size, self.offsets = 0, {}
-        for storage, size in tape.sizes.items():
-            if storage not in needed_whole:
-                self.offsets[storage] = self.size
-                self.size += cdiv(size, ALIGNMENT) * ALIGNMENT
+        needed = {view.storage for view in views.values()}
+        apart = needed.union(*(launch.used for launch in tape.launches if not launch.by_address))
+        self.offsets: dict[int, int] = {}
+        self.size = self.zeroed = 0
+        for storage in sorted(tape.sizes.keys() - apart, key=lambda storage: storage not in tape.zeroed):
+            self.offsets[storage] = self.size
+            self.size += cdiv(tape.sizes[storage], ALIGNMENT) * ALIGNMENT
+            self.zeroed = self.size if storage in tape.zeroed else self.zeroed
 
         self.results = {name: self._binder(view, False) for name, view in views.items()}
-        self.steps: list[Callable[[_Frame], None]] = []
+        self.steps: list[tuple[Callable[[_Frame], None], set[int]]] = []  # each with the storages that it uses last
         for launch in reversed(tape.launches):
             if launch.made.get(0) not in self.offsets:
                 touched = launch.used.union(launch.made.values())
-                self.steps.insert(0, self._step(launch, touched - kept - self.offsets.keys()))
-                kept |= touched
+                step = self._kernel(launch) if launch.by_address else self._op(launch)
+                self.steps.insert(0, (step, touched - needed - self.offsets.keys()))
+                needed |= touched
 
-    def __call__(self, frame: _Frame) -> Tensors:
+    def __call__(self, inputs: Iterable[Tensor], starts: list[int]) -> Tensors:
         workspace = torch.empty(self.size, dtype=torch.uint8, device=self.device)
-        start = workspace.data_ptr()
-        frame.starts.update({storage: start + offset for storage, offset in self.offsets.items()})
-        for step in self.steps:
+        if self.zeroed:
+            workspace[: self.zeroed].zero_()
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index) if workspace.is_cuda else 0
+        frame = _Frame(dict(enumerate(inputs)), dict(enumerate(starts)), stream)
+        frame.starts[WORKSPACE] = workspace.data_ptr()
+        for step, finished in self.steps:
             step(frame)
+            for storage in finished:
+                del frame.tensors[storage]
         return {name: bind(frame) for name, bind in self.results.items()}
 
-    def _step(self, launch: Launch, last_used: set[int]) -> Callable[[_Frame], None]:
-        function, fixed, made = launch.function, launch.named, launch.made.items()
-        arguments = self._binder(launch.arguments, launch.by_address) or (lambda frame: launch.arguments)
-        named = [(name, bind) for name, x in fixed.items() if (bind := self._binder(x, launch.by_address))]
+    def _kernel(self, launch: Launch) -> Callable[[_Frame], None]:
+        """The allocator hands out the same few addresses again and again, so bound arguments are worth keeping."""
+        addresses = operator.itemgetter(WORKSPACE, *launch.used - self.offsets.keys())
+        bind, bound = self._binder(launch.arguments, True), dict[Any, Any]()
 
         def step(frame: _Frame) -> None:
-            result = function(
-                *arguments(frame), **(fixed | {name: bind(frame) for name, bind in named} if named else fixed)
-            )
-            for i, storage in made:
+            if (arguments := bound.get(key := addresses(frame.starts))) is None:
+                if len(bound) >= MOST_BINDINGS:
+                    bound.clear()
+                arguments = bound[key] = bind(frame)
+            launch.function(*arguments, stream=frame.stream)
+
+        return step
+
+    def _op(self, launch: Launch) -> Callable[[_Frame], None]:
+        arguments = self._binder(launch.arguments, False) or (lambda frame: launch.arguments)
+        named = [(name, bind) for name, x in launch.named.items() if (bind := self._binder(x, False))]
+
+        def step(frame: _Frame) -> None:
+            result = launch.function(*arguments(frame), **launch.named | {name: bind(frame) for name, bind in named})
+            for i, storage in launch.made.items():
                 x = frame.tensors[storage] = result if isinstance(result, Tensor) else result[i]
                 frame.starts[storage] = _start(x)
-            for storage in last_used:
-                del frame.tensors[storage]
 
         return step
 
     def _binder(self, x: Any, by_address: bool) -> Any:
         """A function from a frame to the argument that `x` describes, or None where `x` holds no tensor."""
+        if isinstance(x, View) and by_address:
+            storage = WORKSPACE if x.storage in self.offsets else x.storage
+            offset = self.offsets.get(x.storage, 0) + x.offset * x.dtype.itemsize
+            return lambda frame: frame.starts[storage] + offset
         if isinstance(x, View):
-            storage, offset = x.storage, x.offset * x.dtype.itemsize
-            if by_address:
-                return lambda frame: frame.starts[storage] + offset
-            if x == self.first_views[storage]:
-                return lambda frame: frame.tensors[storage]
-            return lambda frame: _view_of(frame.tensors[storage], x)
+            if x == self.first_views[x.storage]:
+                return lambda frame: frame.tensors[x.storage]
+            return lambda frame: _view_of(frame.tensors[x.storage], x)
         if isinstance(x, Descriptor):
             address = self._binder(x.base, True)
             return lambda frame: _descriptor(x, address(frame))
-        if not isinstance(x, tuple):
+        if not isinstance(x, tuple) or not any(parts := [self._binder(item, by_address) for item in x]):
             return None
-        parts = [(i, bind) for i, item in enumerate(x) if (bind := self._binder(item, by_address))]
-
-        def bind_parts(frame: _Frame) -> Any:
-            items = list(x)
-            for i, bind in parts:
-                items[i] = bind(frame)
-            return tuple.__new__(type(x), items)
-
-        return bind_parts if parts else None
+        return lambda frame: tuple.__new__(type(x), [bind(frame) if bind else item for item, bind in zip(x, parts)])
 
 
 def _start(x: Tensor) -> int:
@@ -131,6 +144,8 @@ def _start(x: Tensor) -> int:
 
 
 def _view_of(x: Tensor, view: View) -> Tensor:
+    if x.dtype == view.dtype:
+        return x.as_strided(view.shape, view.strides, view.offset)
     return x.new_empty(0, dtype=view.dtype).set_(x.untyped_storage(), view.offset, view.shape, view.strides)
 
 

@@ -48,7 +48,11 @@ def check_attention(job: str, kernel: Callable[..., Any], like: Problem) -> None
             _compare(got, plain.backward(problem, *tensors))
 
 
-def check_planning(steps: Any, like: Request) -> None:
+def check_steps(steps: Any, like: Request) -> None:
+    (_check_planning if like.settings.preset == "auto" else _check_means)(steps, like)
+
+
+def _check_planning(steps: Any, like: Request) -> None:
     """Shuffled clusters, which only a working order and ranking can attend to sparsely and well."""
     with torch.device("cpu"):
         generator = torch.Generator().manual_seed(0)
@@ -69,7 +73,7 @@ def check_planning(steps: Any, like: Request) -> None:
         _compare(_solve(plain.forward, problem)[:1], [want], tolerance=0.1)
 
 
-def check_means(steps: Any, like: Request) -> None:
+def _check_means(steps: Any, like: Request) -> None:
     with torch.device("cpu"):
         x = torch.randn(1, 2, 300, like.q.shape[3], generator=torch.Generator().manual_seed(0)).to(like.q.dtype)
         size = like.settings.block_size[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-ALLOCATIONS = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty")
+ALLOCATIONS = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_zeros")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,14 +41,26 @@ class Launch(NamedTuple):
     by_address: bool  # whether addresses will do for tensors
 
 
-class Tape(TorchDispatchMode):
+class ThreadMode(TorchDispatchMode):
+    """Its base class would also set flags that all threads share."""
+
+    def __enter__(self) -> Any:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        _pop_mode()
+
+
+class Tape(ThreadMode):
     """Sees PyTorch's ops by itself. Kernels report their launches to the `current` tape."""
 
     def __init__(self, inputs: Iterable[Tensor]) -> None:
         super().__init__()
         self.launches: list[Launch] = []
         self.first_views: list[View] = []  # by storage, and the inputs come first
-        self.sizes: dict[int, int] = {}  # in bytes, of the storages that were allocated empty
+        self.sizes: dict[int, int] = {}  # in bytes, of the storages that come from ALLOCATIONS
+        self.zeroed: set[int] = set()
         self.repeatable = True  # until a tensor comes from elsewhere, or the host reads one
         self._numbers: dict[StorageWeakRef, int] = {}
         for x in inputs:
@@ -56,11 +68,10 @@ class Tape(TorchDispatchMode):
 
     def __enter__(self) -> "Tape":
         self._token = current.set(self)
-        _push_mode(self)  # the base class would also set flags that all threads share
-        return self
+        return super().__enter__()
 
     def __exit__(self, *_: Any) -> None:
-        _pop_mode()
+        super().__exit__()
         current.reset(self._token)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,11 +84,12 @@ class Tape(TorchDispatchMode):
                 launch.made[i] = self._add(x)
         if op.overloadpacket.__name__ in ALLOCATIONS:
             self.sizes[launch.made[0]] = result.untyped_storage().nbytes()
-            kind = {
-                "dtype": result.dtype,
-                "device": result.device,
-            }  # so that it needs no other tensor to copy them from
-            launch = Launch(torch.empty_strided, (result.shape, result.stride()), kind, set(), launch.made, False)
+            kind = {"dtype": result.dtype, "device": result.device}  # with these it needs no tensor as a model
+            if op is torch.ops.aten.new_zeros.default:
+                self.zeroed.add(launch.made[0])
+                launch = Launch(torch.zeros, (result.shape,), kind, set(), launch.made, False)
+            else:
+                launch = Launch(torch.empty_strided, (result.shape, result.stride()), kind, set(), launch.made, False)
         if launch.made or op._schema.is_mutable:  # the rest are views
             self.launches.append(launch)
         return result

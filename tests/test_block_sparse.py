@@ -206,12 +206,13 @@ def test_logits_far_above_the_first_blocks(path, block_size):
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("block_size", [(64, 64), (64, 128), (128, 64), (128, 128)], ids=str)
 def test_a_full_card_gives_the_same_result_every_time(block_size, dim):
-    """A race needs many waves of programs to show."""
+    """A race needs many waves of programs to show. Some rows and columns are empty, which a loader runs ahead on."""
     *tensors, d_out = torch.randn(4, 1, 16, 16384, dim, dtype=torch.bfloat16, device="cuda")
-    index = random_index(1, 16, 16384 // block_size[0], 16384 // block_size[1], 20).cuda()
+    index = random_index(1, 16, 16384 // block_size[0], 12288 // block_size[1], 20).cuda()
+    options = {"block_size": block_size, "counts": torch.randint(-5, 21, index.shape[:3], device="cuda")}
 
     def run():
-        return gradients(lambda *xs: sc.block_sparse_attention(*xs, index, block_size=block_size), tensors, d_out)
+        return gradients(lambda *xs: sc.block_sparse_attention(*xs, index, **options), tensors, d_out)
 
     first = run()
     assert all(torch.equal(a, b) for _ in range(5) for a, b in zip(first, run()))

@@ -5,7 +5,7 @@ import torch
 from reference import clustered
 
 import sparse_compile as sc
-from sparse_compile.kernels import paths
+from sparse_compile.kernels import first_call, paths
 
 pytestmark = pytest.mark.gpu
 CALLS = {
@@ -23,20 +23,25 @@ def on_card(tensors):
     return [x.to("cuda", torch.bfloat16) for x in tensors]
 
 
+def arguments(name):
+    mask = {"attn_mask": torch.rand(1, 3100, device="cuda") < 0.9} if "attn_mask" in CALLS[name] else {}
+    return CALLS[name] | mask | {"min_tokens": 0}
+
+
 @pytest.mark.parametrize("name", CALLS)
-def test_a_cuda_graph_on_a_side_stream_redoes_the_selection(name):
-    arguments = dict(CALLS[name], min_tokens=0)
-    if "attn_mask" in arguments:
-        arguments["attn_mask"] = torch.rand(1, 3100, device="cuda") < 0.9
+@pytest.mark.parametrize("warm_ups", [1, 2], ids=["taped", "replayed"])
+def test_a_cuda_graph_on_a_side_stream_redoes_the_selection(name, warm_ups):
+    options = arguments(name)
     static, graph = on_card(clustered(1, 2, 3100, 64)), torch.cuda.CUDAGraph()
-    sc.attention(*static, **arguments)
+    for _ in range(warm_ups):
+        sc.attention(*static, **options)
     with torch.cuda.graph(graph):  # capture fails on any host sync
-        out = sc.attention(*static, **arguments)
+        out = sc.attention(*static, **options)
     for _ in range(5):
         for old, new in zip(static, on_card(clustered(1, 2, 3100, 64))):
             old.copy_(new)
         graph.replay()
-        assert torch.equal(out, sc.attention(*static, **arguments))
+        assert torch.equal(out, sc.attention(*static, **options))
     assert not any(paths.failures.values())
 
 
@@ -73,6 +78,22 @@ def test_new_lengths_compile_nothing(monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **found: compiled.append(found["repr"]))
     run(range(4200, 4940, 37))
     assert not compiled
+
+
+@pytest.mark.parametrize("name", ["padded_protected", "vsa"])
+def test_a_rehearsal_finds_every_kernel_of_a_first_call(name, monkeypatch):
+    import triton
+
+    compiled, prepare = [], first_call.prepare
+
+    def prepare_then_watch(*given):
+        prepare(*given)
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **found: compiled.append(found))
+
+    monkeypatch.setattr(first_call, "prepare", prepare_then_watch)
+    options, tensors = arguments(name), on_card(clustered(1, 2, 3100, 56))  # a head size that no other test has
+    assert torch.equal(sc.attention(*tensors, **options), sc.attention(*tensors, **options))
+    assert [found["repr"] for found in compiled] == []
 
 
 def test_the_order_is_the_same_on_a_full_card():

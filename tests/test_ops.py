@@ -137,7 +137,7 @@ def test_a_failing_kernel_is_replaced_with_one_warning(monkeypatch, fault):
 def test_the_self_tests_pass_working_kernels(path, monkeypatch):
     if path.kernels == "plain":
         pytest.skip("this is what the others are tested against")
-    monkeypatch.setattr(paths, "_forced", [])
+    monkeypatch.setattr(paths, "forced", [])
     monkeypatch.setattr(paths, "failures", {})
     monkeypatch.setattr(paths, "available", lambda *_: (*dict.fromkeys([path.kernels, "portable"]), "plain"))
     x = path.randn(1, 1, 300, 64).requires_grad_()

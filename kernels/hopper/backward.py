@@ -1,17 +1,21 @@
 """The backward kernels for Hopper: the portable ones' mathematics, on the forward kernel's streams."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from sparse_compile.kernels.hopper import forward
 from sparse_compile.kernels.hopper.compat import gl, gluon, warpgroup_mma, warpgroup_mma_wait
-from sparse_compile.kernels.hopper.forward import Site
+from sparse_compile.kernels.hopper.forward import enter_queries
+from sparse_compile.kernels.hopper.queue import Site, Sizes, programs, run_jobs
 from sparse_compile.kernels.hopper.rows import (
     ROWS,
     allocate_rows,
     as_operand,
-    hold_rows,
     product_layout,
+    publish,
+    read_rows,
     row_indices,
     write_rows,
     zero_rows,
@@ -22,9 +26,8 @@ from sparse_compile.kernels.hopper.stream import (
     acquire,
     can_stream,
     describe,
-    fill,
+    locate,
     open_ring,
-    produce,
     release,
     split_heads,
     successor,
@@ -44,22 +47,42 @@ from sparse_compile.kernels.portable.lists import (
     tile_start,
     tiles_of,
 )
-from sparse_compile.kernels.portable.tiles import LOG2E, address, apply_mask, mask_arguments, padded, place, strided
+from sparse_compile.kernels.portable.tiles import LOG2E, address, apply_mask, mask_arguments, padded, place_of, strided
+
+
+class Call(NamedTuple):
+    """A kernel's tensors, beside those that it streams."""
+
+    first: Any  # the two that it holds: q and d_out, or k and v
+    second: Any
+    stats: Any
+    mask: Any
+    blocks: Any
+    lists: Any
+    first_gradient: Any  # dq, or dk
+    second_gradient: Any  # dv
+    end: Any = gl.constexpr(0)  # see `Call` in forward.py
 
 
 @gluon.jit
-def _query_gradient(site, mask, route, keys, values, q, d_out, stats, dq, first_row, q_buffer, d_buffer,
-                    C: gl.constexpr):  # fmt: skip
+def _load_queries(call, site, C: gl.constexpr):
+    q = read_rows(call.first, None, site.b, site.h, 0, site.first, site.n_q, C)
+    return q, read_rows(call.second, None, site.b, site.h, 0, site.first, site.n_q, C)
+
+
+@gluon.jit
+def _query_gradient(call, site, held, _shared, route, keys, values, buffers, C: gl.constexpr):
     SCORES: gl.constexpr = product_layout(C.tile)
     OUTPUT: gl.constexpr = product_layout(C.width)
     b, h, scale = site.b, site.h, site.scale
 
-    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
-    log_total, delta = load_statistics(stats, b, h, rows)
-    hold_rows(q_buffer, q, b, h, first_row, site.n_q, C.dim)
-    hold_rows(d_buffer, d_out, b, h, first_row, site.n_q, C.dim)
-    queries = q_buffer.load(gl.DotOperandLayout(0, SCORES, 2)) if C.in_registers else q_buffer
-    d_rows = d_buffer.load(gl.DotOperandLayout(0, SCORES, 2)) if C.in_registers else d_buffer
+    rows = site.first + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    log_total, delta = load_statistics(call.stats, b, h, rows)
+    publish(buffers[0], held[0])
+    publish(buffers[1], held[1])
+    queries = buffers[0].load(gl.DotOperandLayout(0, SCORES, 2)) if C.in_registers else buffers[0]
+    d_rows = buffers[1].load(gl.DotOperandLayout(0, SCORES, 2)) if C.in_registers else buffers[1]
+    row_of_blocks = call.blocks + site.row * gl.cdiv(site.n_k, C.block)
 
     acc = zero_rows(C.width, OUTPUT)
     unused = zero_rows(C.tile, SCORES)
@@ -75,9 +98,9 @@ def _query_gradient(site, mask, route, keys, values, q, d_out, stats, dq, first_
             )
             s = warpgroup_mma_wait(1, deps=[product])
             if kind == PARTIAL:
-                s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], site.n_q, site.n_k, scale)
+                s = apply_mask(s, call.mask, b, h, rows[:, None], columns[None, :], site.n_q, site.n_k, scale)
             if kind == SUMMARY:
-                s += summary_bias(site.row_of_blocks, columns, site.n_k, scale, C.block)[None, :]
+                s += summary_bias(row_of_blocks, columns, site.n_k, scale, C.block)[None, :]
             p = gl.exp2(s * (scale * LOG2E) - log_total[:, None])
             ds = p * (warpgroup_mma_wait(0, deps=[d_product]) - delta[:, None])
             ds = as_operand(ds, keys.source.dtype, OUTPUT)
@@ -85,63 +108,79 @@ def _query_gradient(site, mask, route, keys, values, q, d_out, stats, dq, first_
             release(values, route, i, next_tile, C)
             acc = warpgroup_mma_wait(0, deps=[pending])
             release(keys, route, i, next_tile, C)
-    tokens, dims = row_indices(None, b, h, first_row, site.n_q, C.width)
-    write_rows(dq, b, h, tokens, dims, C.dim, acc * scale, q_buffer)
-
-
-@Kernel
-@gluon.jit(do_not_specialize=["heads", "group", "n_q", "n_k"])
-def sparse_attn_hopper_backward_dq(
-    k, v, summary_k, summary_v, q, d_out, stats, mask, blocks, lists, dq, scale, heads, group, n_q, n_k,
-    C: gl.constexpr,
-):  # fmt: skip
-    tile, b, h = place(gl.cdiv(n_q, C.groups * ROWS), heads)
-    first_row = tile * (C.groups * ROWS)
-    row = (b * heads + h) * gl.cdiv(n_q, C.held_block) + first_row // C.held_block
-    walk = start_walk(lists, row, gl.cdiv(n_k, C.block), C.block, C.tile)
-    site = Site(b, h, h // group, n_q, n_k, scale, blocks + row * gl.cdiv(n_k, C.block), None)
-    route = Route(walk, b.to(gl.int32), site.key_head.to(gl.int32), n_k, 0)
-    keys, values = open_ring(k, summary_k, C), open_ring(v, summary_v, C)
-    fill(keys, values, route, C)
-    held = allocate_rows(2 * C.groups, C.width, k.dtype)
-    if C.groups == 1:
-        _query_gradient(site, mask, route, keys, values, q, d_out, stats, dq, first_row, held.index(0), held.index(1),
-                        C)  # fmt: skip
-    else:
-        gl.warp_specialize(
-            [
-                (_query_gradient, (site, mask, route, keys, values, q, d_out, stats, dq, first_row,
-                                   held.index(0), held.index(1), C)),
-                (_query_gradient, (site, mask, route, keys, values, q, d_out, stats, dq, first_row + ROWS,
-                                   held.index(2), held.index(3), C)),
-                (produce, (keys, values, route, C)),
-            ],
-            [4, 1],
-            [240, 24],
-        )  # fmt: skip
+    return acc * scale
 
 
 @gluon.jit
-def _key_gradients(site, mask, route, queries, d_outs, k, v, stats, dk, dv, first_column, k_buffer, v_buffer,
-                   C: gl.constexpr):  # fmt: skip
+def _store_query_gradient(call, site, dq, buffers, C: gl.constexpr):
+    tokens, dims = row_indices(None, site.b, site.h, site.first, site.n_q, C.width)
+    write_rows(call.first_gradient, site.b, site.h, tokens, dims, C.dim, dq, buffers[0])
+
+
+@gluon.jit
+def _allocate(TYPE: gl.constexpr, C: gl.constexpr):
+    return allocate_rows(C.width, TYPE), allocate_rows(C.width, TYPE)
+
+
+@Kernel
+@gluon.jit(do_not_specialize=["jobs", "heads", "group", "n_q", "n_k"])
+def sparse_attn_hopper_backward_dq(k, v, summary_k, summary_v, call, scale, jobs, heads, group, n_q, n_k,
+                                   C: gl.constexpr):  # fmt: skip
+    sizes = Sizes(scale, jobs, heads, group, n_q, n_k)
+    keys, values = open_ring(k, summary_k, C), open_ring(v, summary_v, C)
+    buffers = _allocate(k.dtype, C)
+    run_jobs(enter_queries, _load_queries, _query_gradient, _store_query_gradient, call, sizes, keys, values, buffers,
+             _allocate(k.dtype, C) if C.groups == 2 else buffers, C)  # fmt: skip
+
+
+@gluon.jit
+def _enter_keys(call, sizes, job, offset, first_turn, C: gl.constexpr):
+    """`sizes.heads` counts key heads here."""
+    tile, b, key_head = place_of(job, gl.cdiv(sizes.n_k, C.held_block), sizes.heads)
+    query_blocks, row = gl.cdiv(sizes.n_q, C.block), job.to(gl.int64)
+    walk = start_walk(call.lists, row, sizes.group * query_blocks, C.block, C.tile)
+    walk = Walk(walk.entries, walk.whole, walk.summary, walk.summary)  # the portable kernel does the summaries
+    site = Site(
+        b, key_head * sizes.group, key_head, sizes.n_q, sizes.n_k, sizes.scale, tile * C.held_block + offset, row
+    )
+    return site, Route(walk, b.to(gl.int32), site.h.to(gl.int32), query_blocks * C.block, first_turn)
+
+
+@gluon.jit
+def _load_keys(call, site, C: gl.constexpr):
+    k = read_rows(call.first, None, site.b, site.key_head, 0, site.first, site.n_k, C)
+    return k, read_rows(call.second, None, site.b, site.key_head, 0, site.first, site.n_k, C)
+
+
+@gluon.jit
+def _prefetch_statistics(stats, site, start, C: gl.constexpr):
+    """Into the first-level cache: the registers have no room for them a tile ahead."""
+    lanes = gl.arange(0, 2 * C.tile, gl.BlockedLayout([1], [32], [4], [0]))
+    pointers = address(stats, site.b, site.h, start + lanes % C.tile) + lanes // C.tile * stats.dim
+    gl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
+def _key_gradients(call, site, held, _shared, route, queries, d_outs, buffers, C: gl.constexpr):
     TYPE: gl.constexpr = queries.source.dtype
     SCORES: gl.constexpr = product_layout(C.tile)
     OUTPUT: gl.constexpr = product_layout(C.width)
-    b, scale = site.b, site.scale
+    b, scale, k_buffer, v_buffer = site.b, site.scale, buffers[0], buffers[1]
 
-    hold_rows(k_buffer, k, b, site.key_head, first_column, site.n_k, C.dim)
-    hold_rows(v_buffer, v, b, site.key_head, first_column, site.n_k, C.dim)
-    columns = first_column + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    publish(k_buffer, held[0])
+    publish(v_buffer, held[1])
+    columns = site.first + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
     d_keys, d_values = zero_rows(C.width, OUTPUT), zero_rows(C.width, OUTPUT)
     unused = zero_rows(C.tile, SCORES)
     offsets = gl.arange(0, C.tile, gl.SliceLayout(0, SCORES))
     # The statistics of a group's heads follow each other, so a tile's start indexes them as it is.
-    log_totals = address(stats, b, site.h, offsets)
+    log_totals = address(call.stats, b, site.h, offsets)
     for kind in gl.static_range(PARTIAL, WHOLE + 1):
         first, end = tiles_of(route.walk, kind)
+        upcoming = locate(route, first, C)
         for i in range(first, end):
             next_tile = successor(route, i, C)
-            start = tile_start(route.walk, i, kind, C.block, C.tile)
+            start, upcoming = upcoming, locate(route, i + 1, C)
             q = acquire(queries, route, i, C)
             product = warpgroup_mma(k_buffer, q.permute((1, 0)), unused, use_acc=False, is_async=True)
             log_total = gl.load(log_totals + start)
@@ -151,54 +190,38 @@ def _key_gradients(site, mask, route, queries, d_outs, k, v, stats, dk, dv, firs
             if kind == PARTIAL:
                 h, first_row = split_heads(route, start, C)
                 rows = first_row + offsets
-                s = apply_mask(s, mask, b, h.to(gl.int64), rows[None, :], columns[:, None], site.n_q, site.n_k, scale)
+                s = apply_mask(
+                    s, call.mask, b, h.to(gl.int64), rows[None, :], columns[:, None], site.n_q, site.n_k, scale
+                )
             p = gl.exp2(s * (scale * LOG2E) - log_total[None, :])
-            delta = gl.load(log_totals + stats.dim + start)
+            delta = gl.load(log_totals + call.stats.dim + start)
             weights = as_operand(p, TYPE, OUTPUT)
             pending_values = warpgroup_mma(weights, d_out, d_values, is_async=True)
             ds = as_operand(p * (warpgroup_mma_wait(1, deps=[d_product]) - delta[None, :]), TYPE, OUTPUT)
             pending_keys = warpgroup_mma(ds, q, d_keys, is_async=True)
+            _prefetch_statistics(call.stats, site, upcoming, C)
             d_values = warpgroup_mma_wait(1, deps=[pending_values])
             release(d_outs, route, i, next_tile, C)
             d_keys = warpgroup_mma_wait(0, deps=[pending_keys])
             release(queries, route, i, next_tile, C)
-    tokens, dims = row_indices(None, b, site.key_head, first_column, site.n_k, C.width)
-    write_rows(dk, b, site.key_head, tokens, dims, C.dim, d_keys * scale, k_buffer)
-    write_rows(dv, b, site.key_head, tokens, dims, C.dim, d_values, v_buffer)
+    return (d_keys * scale).to(TYPE), d_values.to(TYPE)
+
+
+@gluon.jit
+def _store_key_gradients(call, site, gradients, buffers, C: gl.constexpr):
+    tokens, dims = row_indices(None, site.b, site.key_head, site.first, site.n_k, C.width)
+    write_rows(call.first_gradient, site.b, site.key_head, tokens, dims, C.dim, gradients[0], buffers[0])
+    write_rows(call.second_gradient, site.b, site.key_head, tokens, dims, C.dim, gradients[1], buffers[1])
 
 
 @Kernel
-@gluon.jit(do_not_specialize=["key_heads", "group", "n_q", "n_k"])
-def sparse_attn_hopper_backward_dkv(
-    q, d_out, k, v, stats, mask, lists, dk, dv, scale, key_heads, group, n_q, n_k,
-    C: gl.constexpr,
-):  # fmt: skip
-    tile, b, key_head = place(gl.cdiv(n_k, C.groups * ROWS), key_heads)
-    first_column = tile * (C.groups * ROWS)
-    row = (b * key_heads + key_head) * gl.cdiv(n_k, C.held_block) + first_column // C.held_block
-    query_blocks = gl.cdiv(n_q, C.block)
-    walk = start_walk(lists, row, group * query_blocks, C.block, C.tile)
-    walk = Walk(walk.entries, walk.whole, walk.summary, walk.summary)  # the portable kernel does the summaries
-    site = Site(b, key_head * group, key_head, n_q, n_k, scale, None, None)
-    route = Route(walk, b.to(gl.int32), site.h.to(gl.int32), query_blocks * C.block, 0)
+@gluon.jit(do_not_specialize=["jobs", "key_heads", "group", "n_q", "n_k"])
+def sparse_attn_hopper_backward_dkv(q, d_out, call, scale, jobs, key_heads, group, n_q, n_k, C: gl.constexpr):
+    sizes = Sizes(scale, jobs, key_heads, group, n_q, n_k)
     queries, d_outs = open_ring(q, None, C), open_ring(d_out, None, C)
-    fill(queries, d_outs, route, C)
-    held = allocate_rows(2 * C.groups, C.width, q.dtype)
-    if C.groups == 1:
-        _key_gradients(site, mask, route, queries, d_outs, k, v, stats, dk, dv, first_column,
-                       held.index(0), held.index(1), C)  # fmt: skip
-    else:
-        gl.warp_specialize(
-            [
-                (_key_gradients, (site, mask, route, queries, d_outs, k, v, stats, dk, dv, first_column,
-                                  held.index(0), held.index(1), C)),
-                (_key_gradients, (site, mask, route, queries, d_outs, k, v, stats, dk, dv, first_column + ROWS,
-                                  held.index(2), held.index(3), C)),
-                (produce, (queries, d_outs, route, C)),
-            ],
-            [4, 1],
-            [240, 24],
-        )  # fmt: skip
+    buffers = _allocate(q.dtype, C)
+    run_jobs(_enter_keys, _load_keys, _key_gradients, _store_key_gradients, call, sizes, queries, d_outs, buffers,
+             _allocate(q.dtype, C) if C.groups == 2 else buffers, C)  # fmt: skip
 
 
 def supports(problem: Problem) -> bool:
@@ -206,8 +229,7 @@ def supports(problem: Problem) -> bool:
 
 
 def configure_queries(problem: Problem) -> Config:
-    dim, (block_q, block_k) = problem.q.shape[3], problem.block_size
-    fixed = (dim, padded(dim), block_q, block_k, problem.summaries is not None)
+    fixed, (block_q, block_k) = forward.fixed_settings(problem), problem.block_size
     if block_q == 64 or block_k == 64:
         return Config(*fixed, tile=64, groups=block_q // 64, stages=block_q // 32, in_registers=True)
     return Config(*fixed, tile=128, groups=2, stages=2)
@@ -216,7 +238,7 @@ def configure_queries(problem: Problem) -> Config:
 def configure_keys(problem: Problem) -> Config:
     dim, (block_q, block_k) = problem.q.shape[3], problem.block_size
     groups = block_k // 64
-    fixed = (dim, padded(dim), block_k, block_q, False)
+    fixed = (dim, padded(dim), block_k, block_q, False, False)
     return Config(*fixed, tile=64, groups=groups, stages=groups + 1, grouped=problem.group > 1)
 
 
@@ -224,11 +246,12 @@ def query_gradient(problem: Problem, d_out: Tensor, stats: Tensor) -> Tensor:
     batch, heads, n_q, _ = problem.q.shape
     config = configure_queries(problem)
     dq = torch.empty_like(problem.q)
-    sparse_attn_hopper_backward_dq[batch * heads * cdiv(n_q, 64 * config.groups)](
-        *(describe(x, config) for x in (problem.k, problem.v, *(problem.summaries or (None, None)))),
-        *map(strided, (problem.q, d_out, stats)), mask_arguments(problem.mask), problem.blocks,
-        build_lists(problem.blocks), strided(dq), problem.scale, heads, problem.group, n_q, problem.k.shape[2],
-        config, **config.options,
+    lists, jobs = build_lists(problem.blocks), batch * heads * cdiv(n_q, config.held_block)
+    tensors = strided(problem.q), strided(d_out), strided(stats)
+    call = Call(*tensors, mask_arguments(problem.mask), problem.blocks, lists, strided(dq), None)
+    sparse_attn_hopper_backward_dq[programs(jobs, config, dq.device)](
+        *(describe(x, config) for x in (problem.k, problem.v, *(problem.summaries or (None, None)))), call,
+        problem.scale, jobs, heads, problem.group, n_q, problem.k.shape[2], config, **config.options,
     )  # fmt: skip
     return dq
 
@@ -237,10 +260,12 @@ def key_gradients(problem: Problem, d_out: Tensor, stats: Tensor) -> tuple[Tenso
     batch, key_heads, n_k, _ = problem.k.shape
     config = configure_keys(problem)
     dk, dv = torch.empty_like(problem.k), torch.empty_like(problem.v)
-    sparse_attn_hopper_backward_dkv[batch * key_heads * cdiv(n_k, 64 * config.groups)](
-        describe(problem.q, config), describe(d_out, config), *map(strided, (problem.k, problem.v, stats)),
-        mask_arguments(problem.mask), portable.inverted_lists(problem, problem.blocks), strided(dk), strided(dv),
-        problem.scale, key_heads, problem.group, problem.q.shape[2], n_k, config, **config.options,
+    lists, jobs = portable.inverted_lists(problem, problem.blocks), batch * key_heads * cdiv(n_k, config.held_block)
+    tensors = strided(problem.k), strided(problem.v), strided(stats)
+    call = Call(*tensors, mask_arguments(problem.mask), None, lists, strided(dk), strided(dv))
+    sparse_attn_hopper_backward_dkv[programs(jobs, config, dk.device)](
+        describe(problem.q, config), describe(d_out, config), call, problem.scale, jobs, key_heads, problem.group,
+        problem.q.shape[2], n_k, config, **config.options,
     )  # fmt: skip
     return dk, dv
 

@@ -18,9 +18,9 @@ def memory_layout(width):
 
 
 @gluon.jit
-def allocate_rows(COUNT: gl.constexpr, WIDTH: gl.constexpr, TYPE: gl.constexpr):
+def allocate_rows(WIDTH: gl.constexpr, TYPE: gl.constexpr):
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], TYPE)
-    return gl.allocate_shared_memory(TYPE, [COUNT, ROWS, WIDTH], layout)
+    return gl.allocate_shared_memory(TYPE, [ROWS, WIDTH], layout)
 
 
 @gluon.jit
@@ -40,9 +40,9 @@ def publish(buffer, rows):
 
 
 @gluon.jit
-def hold_rows(buffer, x, b, h, first, length, DIM: gl.constexpr):
-    tokens, dims = row_indices(None, b, h, first, length, buffer.shape[1])
-    publish(buffer, load_rows(x, b, h, tokens, tokens >= 0, dims, DIM))
+def read_rows(x, order, b, h, order_head, first, length, C: gl.constexpr):
+    tokens, dims = row_indices(order, b, order_head, first, length, C.width)
+    return load_rows(x, b, h, tokens, tokens >= 0, dims, C.dim)
 
 
 @gluon.jit
@@ -63,6 +63,12 @@ def as_operand(x, TYPE: gl.constexpr, OUTPUT: gl.constexpr):
 @gluon.jit
 def per_row(x, LAYOUT: gl.constexpr):
     return gl.convert_layout(x, gl.SliceLayout(1, LAYOUT))
+
+
+@gluon.jit
+def thread_sums(x):
+    """(ROWS, 4): the parts of a product's row sums that need no exchange between threads."""
+    return gl.sum(gl.sum(x.reshape([ROWS, x.shape[1] // 8, 4, 2]), 1), 2)
 
 
 @gluon.jit

@@ -36,11 +36,12 @@ class Config:
     held_block: int  # the pattern's block on the side that a program holds
     block: int  # and on the side that it streams
     summaries: bool
+    int8: bool
     tile: int  # streamed tokens in one step
     groups: int
     stages: int
     in_registers: bool = False  # whether the held rows leave shared memory
-    frozen: bool = False  # whether whole tiles keep the maximum that they started with: see forward.py
+    frozen: bool = False  # whether unmasked tiles keep the maximum that they started with: see softmax.py
     overlap: bool = False  # whether the softmax is held ahead of the wait for the last tile's product
     grouped: bool = False  # whether a walk runs through several heads
     stride: int = 1  # 2 where the groups take turns in the ring
@@ -56,7 +57,7 @@ class Config:
 
     @property
     def options(self) -> dict[str, int]:
-        # Two groups and the loading warp start with 168 registers each and trade them to 240, 240 and 24.
+        # Two groups and the loading warp start with 168 registers each and then trade them for more and fewer.
         # A lone group with 168 lets three programs share a core, which narrow heads leave the memory for.
         return {"num_warps": 4, "maxnreg": 168} if self.groups == 2 or self.width == 64 else {"num_warps": 4}
 
@@ -99,24 +100,24 @@ def _layout(tile: int, width: int, dtype: torch.dtype) -> Any:
 
 
 @gluon.jit
-def _barriers(STAGES: gl.constexpr, COUNT: gl.constexpr):
-    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+def barriers(STAGES: gl.constexpr, COUNT: gl.constexpr):
+    made = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(barriers.index(stage), count=COUNT)
-    return barriers
+        mbarrier.init(made.index(stage), count=COUNT)
+    return made
 
 
 @gluon.jit
 def open_ring(source, summaries, C: gl.constexpr):
     slots = gl.allocate_shared_memory(source.dtype, [C.stages, 1, 1, C.tile, C.width], source.layout)
-    full = _barriers(C.stages, 1)
+    full = barriers(C.stages, 1)
     # No unused barrier: its memory would be reused for tiles, which the hardware then corrupts now and then.
-    empty = full if C.groups == 1 else _barriers(C.stages, C.groups)
+    empty = full if C.groups == 1 else barriers(C.stages, C.groups)
     return Ring(source, summaries if C.summaries else source, slots, full, empty)
 
 
 @gluon.jit
-def _locate(route, i, C: gl.constexpr):
+def locate(route, i, C: gl.constexpr):
     """Where tile `i` starts, counted through the route's heads. `i` may be past the end."""
     SPLIT: gl.constexpr = C.block // C.tile
     block = gl.load(route.walk.entries + i // SPLIT, mask=i < route.walk.summary, other=0)
@@ -158,21 +159,30 @@ def _fetch(ring, route, i, start, C: gl.constexpr):
 
 
 @gluon.jit
-def fill(first, second, route, C: gl.constexpr):
-    """Make the rings ready. A lone group also starts the copies into every slot."""
-    STAGES: gl.constexpr = C.stages
-    fence_async_shared()  # the copy engine must see the barriers as initialised
+def next_turn(route, C: gl.constexpr):
+    """The first turn of the route that follows. Only its stage and its phase matter."""
+    return (route.first_turn + route.walk.end) % (2 * C.stages)
+
+
+@gluon.jit
+def ready_barriers():
+    fence_async_shared()  # the copy engine must see them as initialised
     barrier()
-    if C.groups == 1:
-        for i in gl.static_range(STAGES):
-            start = _locate(route, i, C)
-            _fetch(first, route, i, start, C)
-            _fetch(second, route, i, start, C)
+
+
+@gluon.jit
+def fill(first, second, route, C: gl.constexpr):
+    """A lone group starts the copies into every slot."""
+    STAGES: gl.constexpr = C.stages
+    for i in gl.static_range(STAGES):
+        start = locate(route, i, C)
+        _fetch(first, route, i, start, C)
+        _fetch(second, route, i, start, C)
 
 
 @gluon.jit
 def _refill(first, second, route, i, C: gl.constexpr):
-    start = _locate(route, i, C)
+    start = locate(route, i, C)
     stage, phase = _turn(route, i, C)
     mbarrier.wait(first.empty.index(stage), phase ^ 1)  # a new barrier counts as past phase 1
     _fetch(first, route, i, start, C)
@@ -209,7 +219,7 @@ def acquire(ring, route, i, C: gl.constexpr):
 @gluon.jit
 def successor(route, i, C: gl.constexpr):
     """What `release` needs for tile `i`. Ask early: it is a load from global memory."""
-    return _locate(route, i + C.stages, C) if C.groups == 1 else route.batch
+    return locate(route, i + C.stages, C) if C.groups == 1 else route.batch
 
 
 @gluon.jit

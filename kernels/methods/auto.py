@@ -4,13 +4,12 @@ Summary keys follow Sol-Attn and PISA, and ordering by content follows Sparse Vi
 """
 
 import dataclasses
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparse_compile.kernels.auto_spec import LEVELS, LOWEST_DENSITY, ORDINARY, PADDING, PROTECTED, Pins
+from sparse_compile.kernels.auto_spec import ORDINARY, PADDING, PROTECTED, Pins
 from sparse_compile.kernels.methods.request import Plan, Request
 from sparse_compile.kernels.pattern import per_block, to_slots, token_flags
 
@@ -52,8 +51,7 @@ def plan(request: Request, steps: Any) -> Plan:
     elif "shares" in memory:
         shares = memory["shares"]
     else:
-        levels = torch.logspace(math.log2(LOWEST_DENSITY), 0, LEVELS, base=2, dtype=torch.float32, device=q.device)
-        shares, error = steps.probe.choose_share(problem, ranking, levels[None, None], settings.target_error)
+        shares, error = steps.probe.choose_share(problem, ranking, settings.target_error)
         memory["shares"] = shares
     problem.blocks = steps.rank.keep_best(ranking, states, shares)
     return Plan(problem, k_order, error)

@@ -12,6 +12,7 @@ from sparse_compile.kernels.pattern import PARTIAL, SUMMARY, SUMMARY_TOKENS, WHO
 from sparse_compile.kernels.plain.quantize import round_keys, round_queries
 
 LOGITS_AT_ONCE = 2**19  # about a core's cache
+FUSED_LOGITS_AT_ONCE = 2**22  # these are never stored, so only the gathered keys count
 
 
 class _Rows(NamedTuple):
@@ -22,7 +23,7 @@ class _Rows(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    logits: Tensor
+    logits: Tensor  # or only what to add to them: see `_walk`
 
 
 def _as_blocks(x: Tensor, size: int, fill: float = 0) -> Tensor:
@@ -55,11 +56,10 @@ def _walk(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_Rows]:
     counts = torch.cat([((part == PARTIAL) | (part == WHOLE)).sum(1) for part in blocks.split(256)])
     counts, by_count = counts.sort(descending=True, stable=True)
     widths, offsets, done = counts.tolist(), torch.arange(block_k, device=q.device), 0
+    at_once = FUSED_LOGITS_AT_ONCE if fused else LOGITS_AT_ONCE
     while done < len(widths):
         width, summary_blocks = max(widths[done], 1), per_head - 1 - columns
-        rows = by_count[
-            done : done + max(1, (LOGITS_AT_ONCE << 3 * fused) // ((width + summary_blocks) * block_q * block_k))
-        ]
+        rows = by_count[done : done + max(1, at_once // ((width + summary_blocks) * block_q * block_k))]
         done += len(rows)
         states = blocks[rows]
         kinds, picks = (states.where(states != SUMMARY, 0) - 1).sort(dim=1, stable=True)  # partial, whole, the rest

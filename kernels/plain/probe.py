@@ -1,10 +1,12 @@
 """Measures, on a few exactly computed rows, the error that each density would leave."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_compile.kernels.auto_spec import CAUTION, LEAST_WEIGHT, LEVELS, PROBES, Ranking
+from sparse_compile.kernels.auto_spec import CAUTION, LEAST_WEIGHT, LEVELS, LOWEST_DENSITY, PROBES, Ranking
 from sparse_compile.kernels.pattern import SUMMARY_TOKENS, Problem
 from sparse_compile.kernels.plain.order import scatter
 from sparse_compile.kernels.plain.rank import dropped
@@ -16,13 +18,14 @@ def probe_rows(queries: int, device: torch.device) -> Tensor:
     return (probes * 65536 + scatter(probes + 1)) * queries // (PROBES * 65536)
 
 
-def choose_share(problem: Problem, ranking: Ranking, shares: Tensor, target: float) -> tuple[Tensor, Tensor]:
-    """Each head's lowest of `shares` (batch or 1, heads or 1, LEVELS) from which on the error is within `target`.
+def choose_share(problem: Problem, ranking: Ranking, target: float) -> tuple[Tensor, Tensor]:
+    """Each head's lowest share of blocks from which on the error is within `target`.
 
     Returns that share and its error, both (batch, heads).
     """
     batch, heads, n_q, _ = problem.q.shape
-    rows = probe_rows(n_q, shares.device)
+    rows = probe_rows(n_q, problem.q.device)
+    shares = torch.logspace(math.log2(LOWEST_DENSITY), 0, LEVELS, base=2, dtype=torch.float32, device=rows.device)
     block_rows = rows // problem.block_size[0]
     shares = shares.expand(batch, heads, LEVELS)
     squares = shares.new_empty(batch, heads, PROBES, LEVELS)

@@ -8,79 +8,75 @@ from torch import Tensor
 from sparse_compile.kernels import auto_spec
 from sparse_compile.kernels.pattern import cdiv
 from sparse_compile.kernels.portable.launch import Kernel
-from sparse_compile.kernels.portable.sample import SAMPLES, load_samples, moments, scatter
+from sparse_compile.kernels.portable.sample import sample_covariances, scatter
 from sparse_compile.kernels.portable.tiles import finite, flagged, load_rows, padded, place, scratch_dtype, strided
 
 DIRECTIONS = tl.constexpr(auto_spec.DIRECTIONS)
 FEATURES = tl.constexpr(2 * auto_spec.DIRECTIONS)
 SUBSPACE_STEPS = tl.constexpr(auto_spec.SUBSPACE_STEPS)
+MEMBERS = tl.constexpr(4)  # the query heads of a group that its keys' directions are fitted to
 
 
 @triton.jit
-def _samples(x, real_tokens, side, first, centre, dims, DIM: tl.constexpr, TILE: tl.constexpr):
-    """`side` is the batch, the first head, the number of heads to sample in turn, and their length."""
-    b, h, heads, length = side
-    rows, real = load_samples(x, real_tokens, b, h + first // TILE % heads, first, length, dims, DIM, TILE)
-    return tl.where(real[:, None], rows - centre[None, :], 0)
+def _times(tables, count, mean_weight, w, scratch, TILE: tl.constexpr):
+    """The mean over `count` tables of (covariance + mean_weight * mean mean') w. It is read back in tiles."""
+    WIDTH: tl.constexpr = w.shape[0]
+    dims, columns = tl.arange(0, WIDTH), tl.arange(0, FEATURES)
+    tl.debug_barrier()
+    tl.store(scratch + dims[:, None] * FEATURES + columns[None, :], w)
+    tl.debug_barrier()
+    product = tl.zeros(w.shape, tl.float32)
+    for member in range(count):
+        table = tables + member * (WIDTH + 1) * WIDTH
+        means = table + WIDTH * WIDTH
+        for start in range(0, WIDTH, TILE):
+            inner = start + tl.arange(0, TILE)
+            moment = tl.load(table + dims[:, None] * WIDTH + inner[None, :])
+            moment += mean_weight * tl.load(means + dims)[:, None] * tl.load(means + inner)[None, :]
+            part = tl.load(scratch + inner[:, None] * FEATURES + columns[None, :])
+            product = tl.dot(moment, part, product, input_precision="tf32x3")  # weak directions drown in plain tf32
+    return product / count
 
 
 @triton.jit
-def _orthonormalise(w, gram, first):
-    """Gram-Schmidt on columns `first` onwards of w, under the inner product whose table is `gram`."""
-    columns = tl.arange(0, FEATURES)
-    ridges = 1e-5 * tl.sum(tl.where(columns[:, None] == columns[None, :], gram, 0), 0) + 1e-30
-    for j in range(first, first + DIRECTIONS):
-        row = tl.sum(tl.where(columns[:, None] == j, gram, 0), 0)
-        pivot = tl.sum(tl.where(columns == j, tl.abs(row) + ridges, 0), 0)
-        overlap = tl.where(columns > j, row / pivot, 0)[None, :]
-        w -= tl.sum(tl.where(columns[None, :] == j, w, 0), 1)[:, None] * overlap
-        gram -= row[:, None] * overlap
-        w *= tl.where(columns == j, tl.rsqrt(pivot), 1)[None, :]
-    return w
-
-
-@triton.jit
-def _fit(own, own_real, own_side, own_mean, other, other_real, other_side, other_centre, first, bases, offsets, dims,
-         DIM: tl.constexpr, TILE: tl.constexpr):  # fmt: skip
-    """Subspace iteration on the sampled logits, other @ own'. It never forms or factors a dim x dim matrix."""
-    columns = tl.arange(0, FEATURES)
-    entries = dims[:, None] * FEATURES + columns[None, :]
-    mine = (columns >= first) & (columns < first + DIRECTIONS)
-    w = tl.where(mine[None, :], scatter(entries * entries % 65521) / 65536 - 0.5, 0)
-    for _ in range(SUBSPACE_STEPS):
-        a = tl.zeros(w.shape, tl.float32)
-        for start in range(0, SAMPLES, TILE):
-            x = _samples(own, own_real, own_side, start, own_mean, dims, DIM, TILE)
-            a = tl.dot(x.T, tl.dot(x, w), a)
-        a /= tl.max(tl.abs(a), 0)[None, :] + 1e-30
-        w, gram = tl.zeros(w.shape, tl.float32), tl.zeros([FEATURES, FEATURES], tl.float32)
-        for start in range(0, SAMPLES, TILE):
-            x = _samples(other, other_real, other_side, start, other_centre, dims, DIM, TILE)
-            logits = tl.dot(x, a)
-            w, gram = tl.dot(x.T, logits, w), tl.dot(logits.T, logits, gram)
-        w = _orthonormalise(w, gram, first) * SAMPLES**-0.5
-    w = w.to(bases.dtype.element_ty)
-    tl.store(bases + entries, w)
-    tl.store(offsets + columns, tl.sum(own_mean[:, None] * w, 0), mask=mine)
+def _orthonormaliser(gram):
+    """The matrix that does Gram-Schmidt on the columns of anything whose inner products are `gram`."""
+    rows, columns = tl.arange(0, FEATURES)[:, None], tl.arange(0, FEATURES)[None, :]
+    t = (rows == columns).to(tl.float32)
+    ridges = 1e-5 * tl.sum(t * tl.abs(gram), 0)[None, :] + 1e-30
+    for j in range(DIRECTIONS):
+        row = tl.sum(tl.where(rows == j, gram, 0), 0)[None, :]
+        pivot = tl.sum(tl.where(columns == j, tl.abs(row) + ridges, 0), 1)[:, None]
+        overlap = tl.where(columns > j, row / pivot, 0)
+        t -= tl.sum(tl.where(columns == j, t, 0), 1)[:, None] * overlap
+        gram -= tl.sum(tl.where(columns == j, gram, 0), 1)[:, None] * overlap
+        t *= tl.where(columns == j, tl.rsqrt(pivot), 1)
+    return t
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k"])
-def sparse_attn_directions(q, k, real_queries, real_keys, bases, offsets, heads, group, n_q, n_k, DIM: tl.constexpr,
-                           WIDTH: tl.constexpr, TILE: tl.constexpr):  # fmt: skip
-    of_queries, b, h = place(2, heads)
-    bases += tl.program_id(0).to(tl.int64) * WIDTH * FEATURES
-    offsets += (b * heads + h) * FEATURES
-    dims = tl.arange(0, WIDTH)
-    keys, key_mean = (b, h, 1, n_k), moments(k, real_keys, b, h, n_k, dims, DIM, TILE)[0]
+@triton.jit(do_not_specialize=["group"])
+def sparse_attn_directions(q_tables, k_tables, scratch, bases, offsets, group, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    """Subspace iteration on the sampled logits, through the covariances of the two sides. It factors neither."""
+    program = tl.program_id(0).to(tl.int64)
+    head, of_queries = program // 2, program % 2 == 1
+    queries, keys = q_tables + head * group * (WIDTH + 1) * WIDTH, k_tables + head * (WIDTH + 1) * WIDTH
+    own, other = tl.where(of_queries, queries, keys), tl.where(of_queries, keys, queries)
     # Softmax ignores the mean key but not the mean query, so only keys are centred as the other side.
-    if of_queries:
-        query_mean = moments(q, real_queries, b, h * group, n_q, dims, DIM, TILE)[0]
-        _fit(q, real_queries, (b, h * group, 1, n_q), query_mean, k, real_keys, keys, key_mean, DIRECTIONS,
-             bases, offsets, dims, DIM, TILE)  # fmt: skip
-    else:
-        _fit(k, real_keys, keys, key_mean, q, real_queries, (b, h * group, group, n_q), key_mean * 0, 0,
-             bases, offsets, dims, DIM, TILE)  # fmt: skip
+    others, mean_weight = tl.where(of_queries, 1, tl.minimum(group, MEMBERS)), tl.where(of_queries, 0.0, 1.0)
+    dims, columns = tl.arange(0, WIDTH)[:, None], tl.arange(0, FEATURES)[None, :]
+    entries, first = dims * FEATURES + columns, of_queries.to(tl.int32) * DIRECTIONS
+    scratch += program * WIDTH * FEATURES
+    w = tl.where(columns < DIRECTIONS, scatter((entries + first) * (entries + first) % 65521) / 65536 - 0.5, 0)
+    for _ in range(SUBSPACE_STEPS):
+        a = _times(own, 1, 0.0, w, scratch, TILE)
+        a /= tl.max(tl.abs(a), 0)[None, :] + 1e-30
+        w = _times(other, others, mean_weight, a, scratch, TILE)
+        w = tl.dot(w, _orthonormaliser(tl.dot(a.T, w, input_precision="tf32x3")), input_precision="tf32x3")
+    w = w.to(bases.dtype.element_ty)
+    tl.store(bases + program * WIDTH * FEATURES + (entries ^ first), w)
+    offset = tl.sum(tl.load(own + WIDTH * WIDTH + dims) * w, 0)[None, :]
+    tl.store(offsets + head * FEATURES + first + columns, offset, mask=columns < DIRECTIONS)
 
 
 @Kernel
@@ -114,10 +110,12 @@ def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str, order
     group, n_q, width = q.shape[1] // heads, q.shape[2], padded(dim)
     bases = k.new_empty(batch, heads, 2, width, FEATURES.value)
     offsets = k.new_empty(batch, heads, FEATURES.value, dtype=torch.float32)
+    real_queries = real if roles == "qk" else None
+    if real_queries is not None and real_queries.shape[1] > 1:
+        real_queries = real_queries.repeat_interleave(group, 1)
     sparse_attn_directions[batch * heads * 2](
-        strided(q), strided(k), strided(real) if roles == "qk" else None, strided(real), bases, offsets,
-        heads, group, n_q, n_k, dim, width, TILE=min(128, 8192 // width),
-        num_warps=8, num_stages=2 if width <= 128 else 1,
+        *sample_covariances(q, k, real_queries, real), torch.empty_like(bases, dtype=torch.float32),
+        bases, offsets, group, width, TILE=min(width, 4096 // width), num_stages=2,
     )  # fmt: skip
     length = n_k if "k" in roles else n_q
     features = k.new_empty(batch, heads, length, FEATURES.value, dtype=scratch_dtype(k))

@@ -25,8 +25,9 @@ class Lists(NamedTuple):
 
 
 # The fields of `ends`: where the partial blocks end, and the unshared whole ones, and all the whole ones; the column
-# after the last SUMMARY block; and a flag, 0 at first, by which one kernel asks another to do the row again.
-PARTIAL_END, OWN_END, WHOLE_END, SUMMARY_END, REDO, FIELDS = map(tl.constexpr, range(6))
+# after the last SUMMARY block; a flag, 0 at first, by which one kernel asks another to do the row again; and, in the
+# first row, a count of the jobs that programs have taken.
+PARTIAL_END, OWN_END, WHOLE_END, SUMMARY_END, REDO, TICKETS, FIELDS = map(tl.constexpr, range(7))
 
 
 class Walk(NamedTuple):
@@ -64,7 +65,7 @@ def sparse_attn_lists(blocks, lists, heads, rows, columns, row_stride, column_st
                     last_summary = tl.maximum(last_summary, tl.max(tl.where(state == SUMMARY, column + 1, 0), 0))
         tl.store(ends + field, count)
     tl.store(ends + SUMMARY_END, last_summary)
-    tl.store(ends + REDO, 0)
+    tl.store(ends + REDO + tl.arange(0, 2), 0)
 
 
 def build_lists(blocks: Tensor, inverted: bool = False, paired: bool = False) -> Lists:

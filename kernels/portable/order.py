@@ -8,148 +8,147 @@ from torch import Tensor
 from sparse_compile.kernels import auto_spec
 from sparse_compile.kernels.pattern import cdiv
 from sparse_compile.kernels.portable.features import FEATURES, describe_tokens
+from sparse_compile.kernels.portable.halving import (
+    BINS,
+    destinations,
+    flags_of,
+    load_features,
+    main_direction,
+    over_run,
+    to_bins,
+)
 from sparse_compile.kernels.portable.launch import Kernel
 from sparse_compile.kernels.portable.sample import scatter
-from sparse_compile.kernels.portable.tiles import address, place, strided
+from sparse_compile.kernels.portable.tiles import place, strided
 
 WINDOW = tl.constexpr(auto_spec.WINDOW)
-SPLIT_STEPS = tl.constexpr(auto_spec.SPLIT_STEPS)
 HALVINGS = tl.constexpr((auto_spec.WINDOW // auto_spec.SUB_BLOCK).bit_length() - 1)
+GROUP = tl.constexpr(2 * auto_spec.SUB_BLOCK)
 SAMPLE = tl.constexpr(256)  # tokens of a long run that set its direction
-TILE, MOVE = tl.constexpr(1024), tl.constexpr(2048)  # tokens binned, and moved, in one step
-BINS = tl.constexpr(64)  # places along a direction, for each class of token; tokens in one bin keep their order
+MOST_PARTS = tl.constexpr(32)  # of one run
+BUSY_PROGRAMS = 1024  # runs are shared among parts until a level has about this many
+TILE, MOVE = tl.constexpr(512), tl.constexpr(1024)  # tokens binned, and moved, in one step
+WINDOW_WARPS = tl.constexpr(2)
 
 
 @triton.jit
-def _load_features(features, tokens, real):
-    """(runs, tokens) to (runs, tokens, FEATURES)."""
-    pointers = features + tokens[:, :, None] * FEATURES + tl.arange(0, FEATURES)[None, None, :]
-    return tl.load(pointers, mask=real[:, :, None], other=0.0).to(tl.float32)
+def _bin_part(features, classes, source, bins, histogram, b, h, size, start, end, ALL_BINS: tl.constexpr):
+    """Every part of a run works out the same direction, which is quicker than waiting for one that does."""
+    sample = scatter(tl.arange(0, SAMPLE))[None, :] * size // 65536
+    y = load_features(features, tl.load(source + sample))
+    mean, direction, _ = main_direction(y, sample >= 0, SAMPLE, 1)
+    counts = tl.zeros([ALL_BINS], tl.int32)
+    for offset in tl.range(start, end, TILE, num_stages=3):
+        positions = offset + tl.arange(0, TILE)[None, :]
+        tokens = tl.load(source + positions, mask=positions < end, other=0)
+        along = tl.sum((load_features(features, tokens) - mean[:, None, :]) * direction[:, None, :], 2)
+        found = to_bins(along, classes, b, h, tokens, positions < end)
+        tl.store(bins + positions, found, mask=positions < end)
+        counts += tl.histogram(found.reshape(TILE), ALL_BINS)
+    tl.store(histogram + tl.arange(0, ALL_BINS), counts)
 
 
 @triton.jit
-def _main_direction(y, real):
-    """Each run's mean, and the line between the means of its halves, scaled to put most tokens in [-1, 1]."""
-    count = tl.maximum(tl.sum(real.to(tl.float32), 1), 1.0)[:, None]
-    mean = tl.sum(y, 1) / count
-    y = tl.where(real[:, :, None], y - mean[:, None, :], 0)
-    distance = tl.sum(y * y, 2)
-    # Start from the farthest token. The weights keep opposite tokens that tie from cancelling.
-    side = tl.where(distance == tl.max(distance, 1)[:, None], tl.arange(1, y.shape[1] + 1)[None, :], 0).to(tl.float32)
-    direction, along = mean, side
-    for _ in range(SPLIT_STEPS + 1):
-        direction = tl.sum(y * side[:, :, None], 1)
-        along = tl.sum(y * direction[:, None, :], 2)
-        side = tl.where(along > 0, 1.0, -1.0)
-    return mean, direction / (2.5 * tl.sum(tl.abs(along), 1)[:, None] / count + 1e-30)
+def _move_part(source, target, bins, histograms, part, parts, left, start, end, ALL_BINS: tl.constexpr):
+    others, columns = tl.arange(0, MOST_PARTS)[:, None], tl.arange(0, ALL_BINS)
+    table = tl.load(histograms + others * ALL_BINS + columns[None, :], mask=others < parts, other=0)
+    counts, earlier = tl.sum(table, 0), tl.sum(tl.where(others < part, table, 0), 0)
+    fits = tl.cumsum(counts, 0) <= left
+    cut, quota = tl.sum(fits.to(tl.int32), 0), left - tl.sum(tl.where(fits, counts, 0), 0)
+    lower, tied = tl.sum(tl.where(fits, earlier, 0), 0), tl.sum(tl.where(columns == cut, earlier, 0), 0)
+    for offset in range(start, end, MOVE):
+        positions = offset + tl.arange(0, MOVE)
+        tokens = tl.load(source + positions, mask=positions < end)
+        flags = flags_of(tl.load(bins + positions, mask=positions < end, other=255).to(tl.int32), cut)
+        tl.store(target + destinations(flags, positions, left, quota, lower, tied), tokens, mask=positions < end)
+        moved = tl.sum(flags, 0)
+        lower, tied = lower + (moved & 0xFFFF), tied + (moved >> 16)
 
 
 @triton.jit
-def _bins(y, mean, direction, classes, b, h, tokens, real):
-    along = tl.sum((y - mean[:, None, :]) * direction[:, None, :], 2)
-    along = tl.where(along == along, along, 0)
-    bins = tl.minimum(tl.maximum((along + 1) * (BINS // 2), 0), BINS - 1).to(tl.int32)
-    if classes is not None:
-        bins += BINS * tl.load(address(classes, b, h, tokens), mask=real, other=0).to(tl.int32)
-    return bins
-
-
-@triton.jit
-def _destinations(bins, positions, left, cut, quota, lower_before, tied_before):
-    """A stable partition: bins under `cut`, and the first `quota` tokens at it, fill the `left` places."""
-    flags = (bins < cut).to(tl.int32) + ((bins == cut).to(tl.int32) << 16)
-    before = tl.cumsum(flags, 1) - flags
-    tied = tied_before + (before >> 16)
-    went_left = lower_before + (before & 0xFFFF) + tl.minimum(tied, quota)
-    goes_left = (bins < cut) | ((bins == cut) & (tied < quota))
-    return tl.where(goes_left, went_left, left + positions - went_left), flags
+def _wait(counter, count):
+    while tl.atomic_add(counter, 0, sem="acquire") < count:
+        pass
 
 
 @Kernel
-@triton.jit(do_not_specialize=["all_heads", "heads", "length", "levels"])
-def sparse_attn_split_runs(features, classes, orders, all_bins, progress, all_heads, heads, length, levels):
-    """The tree above the windows. A program cuts one run in two, once its parent has been cut.
+@triton.jit(do_not_specialize=["all_heads", "heads", "length", "levels", "spread"])
+def sparse_attn_split_runs(features, classes, orders, bins, histograms, progress, all_heads, heads, length, levels,
+                           spread):  # fmt: skip
+    """The tree above the windows. Each level has at least `spread` parts, and two programs for each part.
 
-    Programs take tickets, level by level, so a parent has always started before its children wait for it.
+    One sorts the part's tokens into bins, once the parent run is cut. The other moves them, once the whole run is
+    binned. Programs take tickets in that order, so whatever one waits for has started already.
     """
-    ticket = tl.atomic_add(progress, 1, sem="relaxed")
-    node, head = ticket // all_heads + 1, (ticket % all_heads).to(tl.int64)  # node n has children 2n and 2n + 1
-    done = progress + 1 + head * (1 << levels)
-    if node > 1:
-        while tl.atomic_add(done + node // 2, 0, sem="acquire") == 0:
-            pass
-    level = tl.sum((node >> tl.arange(1, 17) > 0).to(tl.int32), 0)
-    run, b, h = node - (1 << level), head // heads, head % heads
-    source, target = (
-        orders + (level & 1) * all_heads.to(tl.int64) * length,
-        orders + (~level & 1) * all_heads.to(tl.int64) * length,
-    )
-    windows = tl.cdiv(length, WINDOW)
-    start = (run * windows >> level) * WINDOW
-    size = tl.minimum(((run + 1) * windows >> level) * WINDOW, length) - start
-    left = ((2 * run + 1) * windows >> (level + 1)) * WINDOW - start
-    features += (b * heads + h) * length * FEATURES
-    first = (b * heads + h) * length + start
-    source, target, all_bins = source + first, target + first, all_bins + first
-
-    sample = scatter(tl.arange(0, SAMPLE))[None, :] * size // 65536
-    mean, direction = _main_direction(_load_features(features, tl.load(source + sample), sample >= 0), sample >= 0)
-
     ALL_BINS: tl.constexpr = BINS if classes is None else 4 * BINS
-    histogram = tl.zeros([ALL_BINS], tl.int32)
-    for offset in tl.range(0, size, TILE, num_stages=3):
-        positions = offset + tl.arange(0, TILE)[None, :]
-        real = positions < size
-        tokens = tl.load(source + positions, mask=real, other=0)
-        bins = _bins(_load_features(features, tokens, real), mean, direction, classes, b, h, tokens, real)
-        tl.store(all_bins + positions, bins, mask=real)
-        histogram += tl.histogram(tl.where(real, bins, ALL_BINS - 1).reshape(TILE), ALL_BINS)
-    fits = tl.cumsum(histogram, 0) <= left
-    cut, quota = tl.sum(fits.to(tl.int32), 0), left - tl.sum(tl.where(fits, histogram, 0), 0)
-    tl.debug_barrier()
+    ticket = tl.atomic_add(progress, 1, sem="relaxed")
+    task, head = ticket // all_heads, (ticket % all_heads).to(tl.int64)
+    level, earlier = 0, 0  # the parts of the levels above
+    while task >= 2 * (earlier + tl.maximum(spread, 1 << level)):
+        earlier, level = earlier + tl.maximum(spread, 1 << level), level + 1
+    parts = tl.maximum(spread >> level, 1)
+    moves, task = (task - 2 * earlier) // (parts << level), (task - 2 * earlier) % (parts << level)
+    run, part = task // parts, task % parts
+    node, done = (1 << level) + run, progress + 1 + (head << levels)  # node n has children 2n and 2n + 1
 
-    lower, tied = 0, 0
-    for offset in range(0, size, MOVE):
-        positions = offset + tl.arange(0, MOVE)[None, :]
-        bins = tl.load(all_bins + positions, mask=positions < size, other=255).to(tl.int32)
-        places, flags = _destinations(bins, positions, left, cut, quota, lower, tied)
-        tl.store(target + places, tl.load(source + positions, mask=positions < size), mask=positions < size)
-        counts = tl.sum(flags)
-        lower, tied = lower + (counts & 0xFFFF), tied + (counts >> 16)
+    windows = tl.cdiv(length, WINDOW)
+    first = (run * windows >> level) * WINDOW
+    size = tl.minimum(((run + 1) * windows >> level) * WINDOW, length) - first
+    start = part * tl.cdiv(size, parts * TILE) * TILE
+    end = tl.minimum(start + tl.cdiv(size, parts * TILE) * TILE, size)
+    halves, offset = all_heads.to(tl.int64) * length, head * length + first
+    source, target = orders + (level & 1) * halves + offset, orders + (~level & 1) * halves + offset
+    histograms += (head * (tl.num_programs(0) // (2 * all_heads)) + earlier + run * parts) * ALL_BINS
+    if moves:
+        _wait(done + node, parts)
+        left = ((2 * run + 1) * windows >> (level + 1)) * WINDOW - first
+        _move_part(source, target, bins + offset, histograms, part, parts, left, start, end, ALL_BINS)
+    else:
+        if level > 0:
+            _wait(done + node // 2, 2 * tl.maximum(spread >> (level - 1), 1))
+        _bin_part(features + head * length * FEATURES, classes, source, bins + offset, histograms + part * ALL_BINS,
+                  head // heads, head % heads, size, start, end, ALL_BINS)  # fmt: skip
     tl.debug_barrier()
-    tl.atomic_xchg(done + node, 1, sem="release")
-
-
-@triton.jit
-def _halve(features, classes, order, b, h, size, RUNS: tl.constexpr):
-    SIZE: tl.constexpr = WINDOW // RUNS
-    starts, positions = tl.arange(0, RUNS)[:, None] * SIZE, tl.arange(0, SIZE)[None, :]
-    real = starts + positions < size
-    tokens = tl.load(order + starts + positions, mask=real, other=0)
-    y = _load_features(features, tokens, real)
-    mean, direction = _main_direction(y, real)
-    bins = tl.where(real, _bins(y, mean, direction, classes, b, h, tokens, real), 255)
-
-    cut, lower = tl.zeros([RUNS, 1], tl.int32), tl.zeros([RUNS, 1], tl.int32)
-    for bit in range(8):  # the largest cut with at most half the run under it
-        trial = cut + (128 >> bit)
-        under = tl.sum((bins < trial).to(tl.int32), 1)[:, None]
-        cut, lower = tl.where(under <= SIZE // 2, trial, cut), tl.where(under <= SIZE // 2, under, lower)
-    places, _ = _destinations(bins, positions, SIZE // 2, cut, SIZE // 2 - lower, 0, 0)
-    tl.debug_barrier()
-    tl.store(order + starts + places, tokens, mask=real)
-    tl.debug_barrier()
+    tl.atomic_add(done + node, 1, sem="release")
 
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "length"])
 def sparse_attn_split_windows(features, classes, order, heads, length):
-    """The rest of the tree, in place: a program halves one window again and again, down to sub-blocks."""
+    """The rest of the tree, in place: a program halves one window again and again, down to sub-blocks.
+
+    Every level has the same shape, in groups of the last level's length, so that the levels can be one loop.
+    """
+    GROUPS: tl.constexpr = WINDOW // GROUP
     window, b, h = place(tl.cdiv(length, WINDOW), heads)
     features += (b * heads + h) * length * FEATURES
     order += (b * heads + h) * length + window * WINDOW
-    for level in tl.static_range(HALVINGS):
-        _halve(features, classes, order, b, h, length - window * WINDOW, 1 << level)
+    size, groups = length - window * WINDOW, tl.arange(0, GROUPS)[:, None]
+    slots = groups * GROUP + tl.arange(0, GROUP)[None, :]
+    for level in range(HALVINGS):
+        span = GROUPS >> level
+        starts, half = (groups & -span) * GROUP, span * (GROUP // 2)
+        tokens = tl.load(order + slots, mask=slots < size, other=0)
+        count = tl.minimum(tl.maximum(size - starts, 1), 2 * half).to(tl.float32)
+        along = main_direction(load_features(features, tokens, WINDOW_WARPS), slots < size, count, span)[2]
+        bins = to_bins(along, classes, b, h, tokens, slots < size)
+
+        # The largest cut with at most half the run under it, two bits at a time. One sum holds three counts.
+        cut, lower = tl.zeros([GROUPS, 1], tl.int32), tl.zeros([GROUPS, 1], tl.int32)
+        for shift in range(4 if classes is None else 6, -2, -2):
+            quarter = tl.maximum(bins - cut, 0) >> shift
+            under = over_run(tl.sum(tl.where(quarter < 3, 0x100401 << 10 * quarter, 0), 1)[:, None], span)
+            for i in tl.static_range(3):
+                fits = (under >> 10 * i & 1023) <= half
+                cut, lower = cut + (fits.to(tl.int32) << shift), tl.where(fits, under >> 10 * i & 1023, lower)
+        flags = flags_of(bins, cut)
+        counts = tl.sum(flags, 1)[:, None]
+        before = tl.cumsum(counts, 0) - counts
+        before += over_run(-before, span, True)
+        places = destinations(flags, slots - starts, half, half - lower, before & 0xFFFF, before >> 16)
+        tl.debug_barrier()
+        tl.store(order + starts + places, tokens, mask=slots < size)
+        tl.debug_barrier()
 
 
 def content_order(q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | None, roles: str) -> Tensor:
@@ -160,10 +159,15 @@ def content_order(q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | N
     orders = k.new_empty(2, batch, heads, length, dtype=torch.int32)  # each level reads one and writes the other
     features, order = describe_tokens(q, k, real, roles, orders), orders[levels % 2]
     if levels:
+        spread = min(MOST_PARTS.value, 2 ** (levels - 1), 1 << (BUSY_PROGRAMS // (2 * batch * heads)).bit_length())
+        parts = batch * heads * sum(max(spread, 2**level) for level in range(levels))
         bins = torch.empty_like(order, dtype=torch.uint8)
+        histograms = order.new_empty(parts, BINS.value * (1 if classes is None else 4))
         progress = order.new_zeros(1 + (batch * heads << levels))
-        sparse_attn_split_runs[batch * heads * (2**levels - 1)](
-            features, classes_argument, orders, bins, progress, batch * heads, heads, length, levels, num_warps=8
+        sparse_attn_split_runs[2 * parts](
+            features, classes_argument, orders, bins, histograms, progress, batch * heads, heads, length, levels, spread
         )
-    sparse_attn_split_windows[batch * heads * windows](features, classes_argument, order, heads, length)
+    sparse_attn_split_windows[batch * heads * windows](
+        features, classes_argument, order, heads, length, num_warps=WINDOW_WARPS.value
+    )
     return order

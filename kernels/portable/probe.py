@@ -4,6 +4,8 @@ A summary key weighs each of its 64 values by the exponential of their mean logi
 every block would lose by being summarised, and the error of any pattern is then a sum over its dropped blocks.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -20,7 +22,6 @@ from sparse_compile.kernels.portable.sample import scatter
 from sparse_compile.kernels.portable.tiles import (
     LOG2E,
     NO_MAXIMUM,
-    address,
     apply_mask,
     load_rows,
     mask_arguments,
@@ -33,9 +34,9 @@ from sparse_compile.kernels.portable.tiles import (
 
 PROBES = tl.constexpr(auto_spec.PROBES)
 LEVELS = tl.constexpr(auto_spec.LEVELS)
+LEVEL_STEP = tl.constexpr(math.log2(auto_spec.LOWEST_DENSITY) / (auto_spec.LEVELS - 1))
 CAUTION = tl.constexpr(auto_spec.CAUTION)
 LEAST_WEIGHT = tl.constexpr(auto_spec.LEAST_WEIGHT)
-SHARD = tl.constexpr(16)  # key blocks to a program
 CHUNK = tl.constexpr(64)
 
 
@@ -44,16 +45,21 @@ def _probe_rows(probes, n_q):
     return ((probes * 65536 + scatter(probes + 1)) * n_q // (PROBES * 65536)).to(tl.int32)
 
 
+@triton.jit
+def _share(level):
+    return tl.exp2((LEVELS - 1 - level) * LEVEL_STEP)
+
+
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k"])
+@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "shard_size"])
 def sparse_attn_probe_blocks(
-    q, q_order, k, v, mask, losses, loss_weights, sums, sum_weights, scale, heads, group, n_q, n_k,
+    q, q_order, k, v, mask, losses, loss_weights, sums, sum_weights, scale, heads, group, n_q, n_k, shard_size,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """Each `*_weights` entry is a total weight, and the base-2 logit that it and its vector are relative to."""
     blocks = tl.cdiv(n_k, BLOCK_K)
-    shards = tl.cdiv(blocks, SHARD)
+    shards = tl.cdiv(blocks, shard_size)
     part, b, h = place(shards * (PROBES // ROWS), heads)
     shard, probes = part // (PROBES // ROWS), part % (PROBES // ROWS) * ROWS + tl.arange(0, ROWS)
     rows, records = _probe_rows(probes, n_q), (b * heads + h) * PROBES + probes
@@ -64,7 +70,7 @@ def sparse_attn_probe_blocks(
     unit, acc = total + scale * LOG2E, tl.zeros([ROWS, VALUE_WIDTH], tl.float32)
     loss, lost_weight = acc, total
     SPLIT: tl.constexpr = BLOCK_K // SUMMARY_TOKENS
-    for tile in range(shard * SHARD * SPLIT, tl.minimum((shard + 1) * SHARD, blocks) * SPLIT):
+    for tile in range(shard * shard_size * SPLIT, tl.minimum((shard + 1) * shard_size, blocks) * SPLIT):
         columns = tile * SUMMARY_TOKENS + tl.arange(0, SUMMARY_TOKENS)
         s = tl.dot(queries, load_rows(k, b, h // group, columns, columns < n_k, dims, DIM).T)
         s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale)
@@ -95,11 +101,11 @@ def _load_records(vectors, weights, first, start, count, dims, COUNT: tl.constex
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "n_q", "blocks"])
-def sparse_attn_probe_errors(ranks, histogram, shares, losses, loss_weights, sums, sum_weights, errors, norms,
-                             heads, n_q, blocks, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr):  # fmt: skip
+@triton.jit(do_not_specialize=["heads", "n_q", "blocks", "shards"])
+def sparse_attn_probe_errors(ranks, histogram, losses, loss_weights, sums, sum_weights, errors, norms,
+                             heads, n_q, blocks, shards, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr):  # fmt: skip
     probe, b, h = place(PROBES, heads)
-    record, shards, dims = tl.program_id(0).to(tl.int64), tl.cdiv(blocks, SHARD), tl.arange(0, WIDTH)
+    record, dims = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     top, total, exact = tl.full([], NO_MAXIMUM, tl.float32), 0.0, tl.zeros([WIDTH], tl.float32)
     for start in range(0, shards, 16):
         parts, weights, tops = _load_records(sums, sum_weights, record * shards, start, shards, dims, 16)
@@ -111,7 +117,7 @@ def sparse_attn_probe_errors(ranks, histogram, shares, losses, loss_weights, sum
     exact *= inverse
 
     levels = tl.arange(0, LEVELS)
-    limits = thresholds(histogram + (b * heads + h) * RANKS, tl.load(address(shares, b, h, levels)))
+    limits = thresholds(histogram + (b * heads + h) * RANKS, _share(levels))
     row = _probe_rows(probe, n_q) // BLOCK_Q
     ranks += ((b * heads + h) * tl.cdiv(n_q, BLOCK_Q) + row) * blocks
     loss, lost_weight = tl.zeros([LEVELS, WIDTH], tl.float32), tl.zeros([LEVELS], tl.float32)
@@ -133,7 +139,7 @@ def sparse_attn_probe_errors(ranks, histogram, shares, losses, loss_weights, sum
 
 @Kernel
 @triton.jit(do_not_specialize=["heads"])
-def sparse_attn_choose(shares, errors, norms, chosen, estimates, target, heads):
+def sparse_attn_choose(errors, norms, chosen, estimates, target, heads):
     _, b, h = place(1, heads)
     records, levels = (b * heads + h) * PROBES + tl.arange(0, PROBES), tl.arange(0, LEVELS)
     squares = tl.load(errors + records[:, None] * LEVELS + levels[None, :]) / (
@@ -142,30 +148,31 @@ def sparse_attn_choose(shares, errors, norms, chosen, estimates, target, heads):
     error, deviations = tl.sqrt(tl.sum(squares, 0)), squares - tl.sum(squares, 0)[None, :] / PROBES
     bound = tl.sqrt(tl.sum(squares, 0) + CAUTION * tl.sqrt(tl.sum(deviations * deviations, 0)))
     level = tl.minimum(tl.max(tl.where(bound <= target, 0, levels + 1), 0), LEVELS - 1)
-    tl.store(chosen + tl.program_id(0), tl.load(address(shares, b, h, level)))
+    tl.store(chosen + tl.program_id(0), _share(level))
     tl.store(estimates + tl.program_id(0), tl.sum(tl.where(levels == level, error, 0), 0))
 
 
-def choose_share(problem: Problem, ranking: Ranking, shares: Tensor, target: float) -> tuple[Tensor, Tensor]:
+def choose_share(problem: Problem, ranking: Ranking, target: float) -> tuple[Tensor, Tensor]:
     batch, heads, n_q, _ = problem.q.shape
     sizes, blocks = head_sizes(problem), ranking.ranks.shape[3]
-    records, shards, width = batch * heads * auto_spec.PROBES, cdiv(blocks, SHARD.value), sizes[3]
+    shard_size = auto_spec.shard_size(blocks)
+    records, shards, width = batch * heads * auto_spec.PROBES, cdiv(blocks, shard_size), sizes[3]
 
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return problem.q.new_empty(shape, dtype=dtype)
 
     losses = empty(records, blocks, width, dtype=scratch_dtype(problem.q))
     found = (losses, empty(records, blocks, 2), empty(records, shards, width), empty(records, shards, 2))
-    rows, stages = (32, 1) if max(sizes) > 128 else (64, 2)
+    rows, stages = (32, 1) if max(sizes) > 128 else (64, 2) if max(sizes) > 64 else (64, 3)
     sparse_attn_probe_blocks[records // rows * shards](
         *map(strided, (problem.q, problem.q_order, problem.k, problem.v)), mask_arguments(problem.mask), *found,
-        problem.scale, heads, problem.group, n_q, problem.k.shape[2], *sizes, problem.block_size[1], rows,
+        problem.scale, heads, problem.group, n_q, problem.k.shape[2], shard_size, *sizes, problem.block_size[1], rows,
         num_stages=stages,
     )  # fmt: skip
     errors, norms = empty(records, auto_spec.LEVELS), empty(records)
     sparse_attn_probe_errors[records](
-        *ranking, strided(shares), *found, errors, norms, heads, n_q, blocks, width, problem.block_size[0], num_stages=2
+        *ranking, *found, errors, norms, heads, n_q, blocks, shards, width, problem.block_size[0], num_stages=2
     )
     chosen, estimates = empty(batch, heads), empty(batch, heads)
-    sparse_attn_choose[batch * heads](strided(shares), errors, norms, chosen, estimates, target, heads)
+    sparse_attn_choose[batch * heads](errors, norms, chosen, estimates, target, heads)
     return chosen, estimates

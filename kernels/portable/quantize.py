@@ -17,6 +17,7 @@ class Int8(NamedTuple):
     centre: Any  # (batch, key heads, padded dim), taken off the keys and the summary keys
     key_steps: Any  # (batch, key heads, blocks)
     summary_steps: Any
+    end: Any = tl.constexpr(0)  # see `Call` in hopper/forward.py
 
 
 Prepared = tuple[Tensor, Tensor | None, Int8 | None]  # the keys and summary keys, in INT8 if that is asked for

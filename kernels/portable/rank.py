@@ -47,7 +47,7 @@ def _load_keys(means, logs, b, h, subs, k_subs, WIDTH: tl.constexpr):
 def sparse_attn_rank(
     query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram, scale,
     heads, group, q_subs, k_subs, WIDTH: tl.constexpr, PER_Q: tl.constexpr, PER_K: tl.constexpr,
-    BY_ROW: tl.constexpr, BAND: tl.constexpr,
+    BY_ROW: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """One pass finds each query sub-block's softmax total, and a second sums the scores into blocks."""
     tile, b, h = place(tl.cdiv(q_subs, TILE), heads)
@@ -56,8 +56,8 @@ def sparse_attn_rank(
     queries = load_rows(query_means, b, h, rows, rows < q_subs, tl.arange(0, WIDTH), WIDTH)
 
     top, total = tl.full([TILE], NO_MAXIMUM, tl.float32), tl.zeros([TILE], tl.float32)
-    for start in range(0, k_subs, TILE):
-        subs = start + tl.arange(0, TILE)
+    for start in range(0, k_subs, KEYS):
+        subs = start + tl.arange(0, KEYS)
         keys, log_mass = _load_keys(means, log_masses, b, key_head, subs, k_subs, WIDTH)
         s = tl.dot(queries, keys.T) * (scale * LOG2E) + log_mass[None, :]
         if BY_ROW:
@@ -133,7 +133,8 @@ def rank_blocks(
     sparse_attn_rank[batch * heads * cdiv(q_subs, TILE.value)](
         *map(strided, (query_means, keys.means, keys.log_masses, keys.log_stakes, states, pins.keys, pins.queries)),
         ranks, histogram, scale, heads, heads // key_heads, q_subs, k_subs, width, per_q, per_k,
-        states.shape[2] > 1, pins.band, num_stages=3 if width <= 128 else 1,
+        states.shape[2] > 1, pins.band, 
+        KEYS=128 if width <= 64 else 64, num_stages=4 if width <= 64 else 3 if width <= 128 else 1,
     )  # fmt: skip
     return Ranking(ranks, histogram)
 

@@ -65,10 +65,15 @@ def scratch_dtype(x: Tensor) -> torch.dtype:
 
 
 @triton.jit
+def place_of(job, blocks, heads):
+    head = job // blocks
+    return job % blocks, (head // heads).to(tl.int64), (head % heads).to(tl.int64)
+
+
+@triton.jit
 def place(blocks, heads):
     """This program's block, batch and head. The grid is flat because its other axes stop at 65,535."""
-    head = (tl.program_id(0) // blocks).to(tl.int64)
-    return tl.program_id(0) % blocks, head // heads, head % heads
+    return place_of(tl.program_id(0), blocks, heads)
 
 
 @triton.jit
