@@ -16,6 +16,9 @@ from sparse_compile.passes.replace import replace_attention
 from sparse_compile.passes.site import Attention, Site, matches, module_path
 
 _ARGUMENTS = [field.name for field in dataclasses.fields(Attention)]
+_SOFTMAXES = ("softmax", "safe_softmax")
+_KNOWN = ("scaled_dot_product_attention", "decided_attention", *_SOFTMAXES, *fused_modules.NAMES)
+_LOWERED = "it is one backend's own op: rewrite the graph before it is decomposed"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,26 +53,25 @@ class Rewriter:
 
     def _visit(self, node: Node, inputs: Mapping[Node, Any], barred: str | None) -> Site | None:
         operation = name(node)
-        if not any(word in operation for word in ("attention", "softmax", "encoder_layer")):
-            return None
+        if operation == "flex_attention":
+            return _dense(node, "it is FlexAttention, which has its own pattern")
+        if operation not in _KNOWN:
+            is_lowered = operation.startswith("scaled_dot_product_") and not operation.endswith("backward")
+            return _dense(node, _LOWERED) if is_lowered else None
         barred = barriers.around_node(node) or barred or self.deselected(module_path(node))
         if operation == "decided_attention":  # sc.attention: its caller asked for it, with options of its own
             if barred == barriers.TRANSFORMED:
                 return _dense(node, barred)
             options = {key: given for key, given in node.kwargs.items() if key not in _ARGUMENTS}
             return replace_attention(node, _bind(node), parse(graph.constant(options)), inputs)
-        if operation == "scaled_dot_product_attention":
-            return _dense(node, barred) if barred else self._sdpa(node, inputs)
-        if operation.startswith("scaled_dot_product_") and not operation.endswith("backward"):
-            return _dense(node, "it is one backend's own op: rewrite the graph before it is decomposed")
-        if operation == "flex_attention":
-            return _dense(node, "it is FlexAttention, which has its own pattern")
-        if operation in fused_modules.NAMES:
-            return _dense(node, barred) if barred else self._fused(node, inputs)
-        if operation in ("softmax", "safe_softmax") and (found := handwritten.match(node)):
+        if operation in _SOFTMAXES:
+            if not (found := handwritten.match(node)):
+                return None
             reason = found if isinstance(found, str) else barred
             return _dense(node, reason) if reason else self._handwritten(found, inputs)  # type: ignore[arg-type]
-        return None
+        if barred:
+            return _dense(node, barred)
+        return self._fused(node, inputs) if operation in fused_modules.NAMES else self._sdpa(node, inputs)
 
     def _sdpa(self, node: Node, inputs: Mapping[Node, Any]) -> Site:
         if isinstance(value(node), Tensor):
