@@ -16,8 +16,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 import sparse_compile as sc
 from benchmarks.timing import dense_cudnn, milliseconds, print_machine
 from benchmarks.workloads import WORKLOADS, Workload, workload
-from sparse_compile.kernels import paths
-from sparse_compile.tables import format_table
+from sparse_compile.kernels.runtime import dispatch
+from sparse_compile.reports.tables import format_table
 
 # name -> (a call that returns (batch, tokens, heads, dim), the tensors to differentiate or None)
 Rivals = dict[str, tuple[Callable[[], Tensor], list[Tensor] | None]]
@@ -27,11 +27,11 @@ def ours(w: Workload) -> Rivals:
     leaves = [x.transpose(1, 2).detach().requires_grad_() for x in (w.q, w.k, w.v)]
 
     def run(path: str, precision: str | None = None) -> Tensor:
-        with paths.only(path):
+        with dispatch.only(path):
             out = sc.block_sparse_attention(*leaves, w.index, block_size=(w.block_q, w.block_k), precision=precision)
         return out.transpose(1, 2)
 
-    best = paths.available(w.q.device, w.q.dtype)[0]
+    best = dispatch.fastest(w.q)
     return {
         "ours": (functools.partial(run, best), leaves),
         "ours, int8": (functools.partial(run, best, "int8"), None),

@@ -12,7 +12,7 @@ from torch import Tensor
 import sparse_compile as sc
 from benchmarks.inputs import DINOV2, PHOTOGRAPHS, cosine, normalised, photograph
 from benchmarks.timing import chosen_cases, print_machine
-from sparse_compile.kernels.settings import DEFAULT_TARGET_ERROR
+from sparse_compile.kernels.methods.auto import DEFAULT_TARGET_ERROR
 
 RESULTS = pathlib.Path(__file__).parents[1] / "docs" / "quality.json"
 CURVES = [{"keep": 0.125}, {"keep": 0.25}, {"preset": "sla", "keep": 0.25}, {"preset": "sla", "keep": 0.5}]

@@ -4,19 +4,18 @@ Exported graphs store these schemas: add arguments at the end, with defaults, an
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparse_compile.kernels import backward, forward, paths, steps
-from sparse_compile.kernels.limits import check_grid, check_mask, check_tensors
-from sparse_compile.kernels.masks import Mask
-from sparse_compile.kernels.methods.request import Request
-from sparse_compile.kernels.methods.tiling import tiled_spans
-from sparse_compile.kernels.settings import decode
+from .methods import decode, method_of
+from .runtime import backward, dispatch, forward, steps
+from .spec.limits import check_mask, check_tensors
+from .spec.masks import Mask
+from .spec.request import Request
+from .spec.settings import Settings
 
 
 @torch.library.custom_op("sparse_attn::attention", mutates_args=())
@@ -32,33 +31,38 @@ def attention(
     settings: str,
     grid: Sequence[int] | None = None,
     module: str = "",
+    prior: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Select blocks and attend to them. Returns the output, then what the backward pass needs.
+    """Select blocks and attend to them. Returns the output, the log-sum-exp, the pattern and what the method saves.
 
-    `mask`, `labels` and `bounds` are the parts of a `Mask`, `grid` is one read from the graph, and `module`
-    names the call in records.
+    `mask`, `labels` and `bounds` are the parts of a `Mask`, `grid` is one read from the graph, `module` names the
+    call in records, and `prior` is what a caller gives the method: H3's history, or Veda's scores.
     """
-    with _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid) as request:
+    with _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid, prior) as request:
         out, lse = forward.empty_output(query, value)
-        memories = None
-        if step := steps.current.get():
+        advice = steps.Advice(module, request.settings)
+        if run := steps.current.get():
             if query.is_cuda and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError("a CUDA graph cannot follow denoising steps: capture outside Steps, or use no graph")
-            module, step.saw_attention = step.path(module), True
-            if reason := step.reason_to_stay_dense(module):
-                return out, lse, *forward.stay_dense(request, out, lse, module, reason)
-            if query.shape[2] == key.shape[2] and (overrides := step.overrides.get(key.shape[2])):
-                request.settings = dataclasses.replace(request.settings, **overrides)
-            memories = step.memories(module, (request.settings, query.shape, key.shape, query.device))
-        return out, lse, *forward.forward(request, out, lse, module, memories)
+            advice = run.advise(module, request.settings, query, key)
+            request.settings, request.hints = advice.settings, advice.hints
+        if forward.is_short(request):
+            reason = advice.reason or f"{min(query.shape[2], key.shape[2])} tokens are fewer than min_tokens"
+            return out, lse, *forward.stay_dense(request, out, lse, advice.module, reason)
+        if advice.reason and not request.settings.trained:
+            stay_dense = forward.stay_dense_with_lse if request.settings.with_lse else forward.stay_dense
+            return out, lse, *stay_dense(request, out, lse, advice.module, advice.reason)
+        return out, lse, *forward.forward(request, out, lse, advice.module, advice.slot if prior is None else None)
 
 
 @attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    settings, grid = decode(arguments[5]), arguments[6] if len(arguments) > 6 else None
-    shape = forward.pattern_shape(query, key, settings, tiled_spans(settings, grid or ()))
-    orders = query.new_empty(forward.order_shape(query, key, settings), dtype=torch.int32)
-    return *forward.empty_output(query, value), query.new_empty(shape, dtype=torch.uint8), orders
+    grid, _, prior = (*arguments[6:], None, None, None)[:3]  # the dispatcher leaves out trailing defaults
+    settings = _settings(arguments[5], grid)
+    method = method_of(settings)
+    blocks = query.new_empty(method.pattern_shape(query, key, settings), dtype=torch.uint8)
+    saved = query.new_empty(method.saved_shape(query, key, settings, prior), dtype=torch.int32)
+    return *forward.empty_output(query, value), blocks, saved
 
 
 @torch.library.custom_op("sparse_attn::block_sparse_attention", mutates_args=())
@@ -81,7 +85,8 @@ def block_sparse_attention(
 
 @block_sparse_attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    shape = forward.pattern_shape(query, key, decode(arguments[5]), ())
+    settings = decode(arguments[5])
+    shape = method_of(settings).pattern_shape(query, key, settings)
     return *forward.empty_output(query, value), query.new_empty(shape, dtype=torch.uint8)
 
 
@@ -121,7 +126,7 @@ def token_scores(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Te
     if not (visual.numel() and text.numel() and kept.numel()):
         return text.new_zeros(*text.shape[:2], kept.shape[2], text.shape[2])
     with on_device(text):
-        return paths.token_scores(visual, text, kept, scale)
+        return dispatch.token_scores(visual, text, kept, scale)
 
 
 @token_scores.register_fake
@@ -161,20 +166,24 @@ def _request(
     causal: bool,
     text: str,
     grid: Sequence[int] | None,
+    prior: Tensor | None = None,
 ) -> Iterator[Request]:
     """The call in the form that the kernels take."""
-    settings = decode(text)
-    if tiles := tiled_spans(settings, grid or ()):
-        settings = dataclasses.replace(settings, spans=tiles)
+    settings = _settings(text, grid)
     check_tensors(q, k, v)
     check_mask(q, k, mask, labels, bounds)
-    check_grid(q, k, settings)
+    method_of(settings).check(q, k, settings, prior)
     if scale is None:
         scale = q.shape[3] ** -0.5
     elif scale <= 0:  # the kernels find a row's maximum before they scale
         q, scale = q * _sign(scale), -scale or 1
     with on_device(q):
-        yield Request(q, k, v, float(scale), Mask.of(mask, labels, bounds, causal, k.shape[2]), settings)
+        yield Request(q, k, v, float(scale), Mask.of(mask, labels, bounds, causal, k.shape[2]), settings, prior)
+
+
+def _settings(text: str, grid: Sequence[Any] | None) -> Settings:
+    settings = decode(text)
+    return method_of(settings).with_grid(settings, grid or ())
 
 
 def on_device(x: Tensor) -> contextlib.ExitStack:

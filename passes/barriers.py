@@ -4,24 +4,20 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 from torch.fx import GraphModule, Node
 
-from sparse_compile.passes.graph import name, value
+from sparse_compile.kernels import private
+from sparse_compile.kernels.sdpa.decide import TRANSFORMED
+
+from .graph import name, value
 
 OWN_BACKWARD = "it is inside an autograd.Function, whose own backward would not match a sparse forward"
-TRANSFORMED = "it is under a torch.func transform or forward-mode differentiation, which the ops do not support"
-
-
-def around_eager_call() -> str | None:
-    return TRANSFORMED if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 else None
 
 
 def around_graph(module: GraphModule) -> str | None:
-    if around_eager_call() or any(name(node) == "enter_dual_level" for node in module.graph.nodes):
+    if private.is_transforming() or any(name(node) == "enter_dual_level" for node in module.graph.nodes):
         return TRANSFORMED
     # Dynamo calls a Function that it cannot trace, and compiles its forward apart: only the stack shows that.
     contexts = [x for x in _variables_of_forwards() if issubclass(type(x), BackwardCFunction)]
@@ -36,7 +32,7 @@ def around_subgraph(attribute: str) -> str | None:
 
 def around_node(node: Node) -> str | None:
     tensors = [x for x in value([node, *node.all_input_nodes]) if isinstance(x, Tensor)]
-    return TRANSFORMED if any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors)) else None
+    return TRANSFORMED if any(map(private.is_transformed, tensors)) else None
 
 
 def _variables_of_forwards() -> Iterator[Any]:

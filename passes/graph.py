@@ -5,12 +5,12 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import guard_or_true, statically_known_true, sym_eq
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
+
+from sparse_compile.kernels.spec.shapes import concrete, outermost_first, same
 
 VIEWS = frozenset(
     "view view_as reshape reshape_as unsafe_view flatten unflatten expand expand_as broadcast_to squeeze unsqueeze "
@@ -45,15 +45,7 @@ def value(x: Any) -> Any:
 
 def constant(x: Any) -> Any:
     """Like `value`, with symbolic numbers fixed at today's values, which guards on them."""
-    kinds = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
-    return map_aggregate(value(x), lambda item: kinds[type(item)](item) if type(item) in kinds else item)
-
-
-def same(a: Any, b: Any) -> bool:
-    """Whether two sizes or shapes are equal for every input. It adds no guard."""
-    if isinstance(a, (tuple, list)):
-        return len(a) == len(b) and statically_known_true(sym_eq(tuple(a), tuple(b)))
-    return statically_known_true(a == b)
+    return concrete(value(x))
 
 
 def is_in_place(node: Node) -> bool:
@@ -131,9 +123,7 @@ def laid_out_like(node: Node, model: Node) -> Node:
     x, wanted = value((node, model))
     if all(same(x.shape[dim], 1) or same(x.stride(dim), wanted.stride(dim)) for dim in range(x.dim())):
         return node
-    order: list[int] = []
-    for dim in range(x.dim()):  # an insertion sort, which symbolic strides can go through
-        order.insert(sum(guard_or_true(wanted.stride(other) >= wanted.stride(dim)) for other in order), dim)
+    order = outermost_first(wanted.stride())
     back = [order.index(dim) for dim in range(x.dim())]
     return inline(lambda x: x.permute(order).contiguous().permute(back), [node], model)[0]
 

@@ -9,13 +9,18 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from sparse_compile.kernels.settings import TILED_PRESETS, Settings
-from sparse_compile.passes import decide, graph, grids, mask_factors, sharded
-from sparse_compile.passes.biases import is_bias
-from sparse_compile.passes.graph import same, value
-from sparse_compile.passes.grouped_heads import unrepeated
-from sparse_compile.passes.lower import sparse_attention
-from sparse_compile.passes.site import Attention, Site, module_path
+from sparse_compile.kernels.methods import Settings, method_of
+from sparse_compile.kernels.sdpa import decide, sharded
+from sparse_compile.kernels.sdpa.arguments import Attention
+from sparse_compile.kernels.sdpa.lower import sparse_attention
+from sparse_compile.kernels.spec.shapes import same
+
+from . import graph
+from .graph import value
+from .operands import grids, mask_factors
+from .operands.biases import is_bias
+from .operands.grouped_heads import unrepeated
+from .site import Site, module_path
 
 
 def replace_attention(node: Node, call: Attention, settings: Settings, inputs: Mapping[Node, Any]) -> Site:
@@ -26,7 +31,7 @@ def replace_attention(node: Node, call: Attention, settings: Settings, inputs: M
     factors = mask_factors.factor(mask, node) if mask is not None and result.dim() <= 4 and not is_sharded else None
     by_row = bool(factors.rules) if factors else mask is not None and decide.varies_by_row(fake.attn_mask)
     source = None
-    if settings.preset in TILED_PRESETS and not settings.grid and not settings.spans:
+    if method_of(settings).needs_grid and not settings.grid and not settings.spans:
         source = grids.find_grid(call.value)
     grid = grids.read_grid(*value(tuple(source))) if source else ()
 
@@ -37,7 +42,7 @@ def replace_attention(node: Node, call: Attention, settings: Settings, inputs: M
     if reason:
         return Site(module, False, reason, shape)
 
-    constants = (fake.scale, fake.is_causal, result.dtype, settings.encode())
+    constants = (fake.scale, fake.is_causal, result.dtype, decide.settings_text(settings, result.requires_grad))
     if is_sharded:  # DTensor's own tracing happens later, in AOTAutograd
         arguments = (call.query, call.key, call.value, mask, None, *constants, None, module)
         node.op, node.target, node.args = "call_function", sharded.sharded_attention, arguments

@@ -8,12 +8,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from sparse_compile.kernels.settings import Settings, parse
-from sparse_compile.passes import barriers, fused_modules, graph, handwritten
-from sparse_compile.passes.eager import decided_attention
-from sparse_compile.passes.graph import name, value
-from sparse_compile.passes.replace import replace_attention
-from sparse_compile.passes.site import Attention, Site, matches, module_path
+from sparse_compile.kernels.methods import parse
+from sparse_compile.kernels.sdpa.arguments import Attention
+from sparse_compile.kernels.sdpa.eager import decided_attention
+from sparse_compile.kernels.spec.settings import Settings
+
+from . import barriers, graph
+from .graph import name, value
+from .match import fused_modules, handwritten
+from .replace import replace_attention
+from .site import Site, matches, module_path
 
 _ARGUMENTS = [field.name for field in dataclasses.fields(Attention)]
 _SOFTMAXES = ("softmax", "safe_softmax")
@@ -77,8 +81,7 @@ class Rewriter:
         if isinstance(value(node), Tensor):
             return replace_attention(node, _bind(node), self.settings, inputs)
         # A graph without shapes, as from symbolic_trace, decides on every call.
-        options = {key: given for key, given in vars(self.settings).items() if given not in (None, ())}
-        node.target, node.kwargs = decided_attention, {**node.kwargs, **options}
+        node.target, node.kwargs = decided_attention, {**node.kwargs, **self.settings.options()}
         return Site(module_path(node), True)
 
     def _fused(self, node: Node, inputs: Mapping[Node, Any]) -> Site:

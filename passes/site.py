@@ -4,23 +4,8 @@ import dataclasses
 import fnmatch
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from torch.fx import Node
-
-
-@dataclasses.dataclass
-class Attention:
-    """SDPA's arguments. Each is a node while in a graph, and a tensor or a number once the call is decided."""
-
-    query: Any
-    key: Any
-    value: Any
-    attn_mask: Any = None
-    dropout_p: Any = 0.0
-    is_causal: Any = False
-    scale: Any = None
-    enable_gqa: Any = False
 
 
 @dataclasses.dataclass(frozen=True)

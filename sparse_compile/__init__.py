@@ -1,13 +1,22 @@
 """Sparse attention with a measured error: `torch.compile(model, backend="sparse_attn")`."""
 
+import pathlib
+
+__version__ = "0.1.0"
+
+# In a checkout, `kernels` and `passes` stand beside this package. The links to them in here are for editors and type
+# checkers: git on Windows writes each as a text file.
+if not (pathlib.Path(__path__[0]) / "kernels" / "ops.py").exists():
+    __path__.append(str(pathlib.Path(__path__[0]).parent))
+
 from sparse_compile import backend, nn, sparsevlm
-from sparse_compile.comparison import compare
 from sparse_compile.functional import attention, block_sparse_attention, to_pattern
-from sparse_compile.inspection import explain, rewrite, rewriting
-from sparse_compile.kernels.records import record
+from sparse_compile.integrations.diffusers.pipelines import compile_pipeline, restore_pipeline
+from sparse_compile.kernels.runtime.records import record
 from sparse_compile.methods import h3_attention, veda_attention
-from sparse_compile.pipelines import compile_pipeline, restore_pipeline
-from sparse_compile.steps import Steps
+from sparse_compile.reports.comparison import compare
+from sparse_compile.reports.inspection import explain, rewrite, rewriting
+from sparse_compile.schedule import Steps
 
 backend.register_if_not_installed()
 

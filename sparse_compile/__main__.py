@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import sparse_compile as sc
-from sparse_compile.kernels import paths
+from sparse_compile.kernels.runtime import dispatch
 
 
 def _version(package: str) -> str:
@@ -36,7 +36,7 @@ def main() -> int:
     out.sum().backward()
     want = F.scaled_dot_product_attention(q.double(), k.double(), v.double()).detach()
     error = float((out.detach() - want).norm() / want.norm())
-    failures = {f"{path} kernels: {reason}" for (_, path, _), reason in paths.failures.items() if reason}
+    failures = {f"{path} kernels: {reason}" for (_, path, _), reason in dispatch.verdicts.items() if reason}
     passed = error < 0.05 and not failures
     print(f"kernel path: {log.calls[0].path or log.calls[0].reason}")
     print(f"self-test: {'passed' if passed else 'failed'}, error {error:.1e} against fp64", *sorted(failures), sep="\n")

@@ -9,14 +9,18 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from sparse_compile.kernels import ops, steps
+from sparse_compile.kernels import ops, private
 from sparse_compile.options import parse_options
 from sparse_compile.passes.site import Site
+
+# Set by a host that compiles a model in parts, and that decides by itself whether to warn. It gets the reasons.
+idle_reasons: ContextVar[list[str] | None] = ContextVar("sparse_attn_idle_reasons", default=None)
 
 
 class NothingRewrittenWarning(UserWarning):
@@ -26,23 +30,22 @@ class NothingRewrittenWarning(UserWarning):
 def sparse_attn(
     graph: GraphModule, example_inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-
     state = _state_of_compile(sys._getframe(1).f_locals.get("self"))
     try:
         rewriter, inductor = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
     except ValueError as error:
         return _refusal(str(error))
     sites = rewriter.run(graph, example_inputs)
+    compiler = private.compile_fx()
     config: Any = torch.compiler.config
     tag = config.cache_key_tag + _code_version()
 
     def compile_tagged(*args: Any, **kwargs: Any) -> Any:  # the backward is compiled later, when it first runs
         with config.patch(cache_key_tag=tag):
-            return compile_fx_inner(*args, **kwargs)
+            return compiler.compile_fx_inner(*args, **kwargs)
 
     with config.patch(cache_key_tag=tag):
-        compiled = compile_fx(graph, example_inputs, inner_compile=compile_tagged, config_patches=inductor)
+        compiled = compiler.compile_fx(graph, example_inputs, inner_compile=compile_tagged, config_patches=inductor)
     _warn_if_idle(graph, sites, state)  # only now: Inductor may send a graph back to be traced again
     return compiled  # type: ignore[return-value]
 
@@ -50,7 +53,7 @@ def sparse_attn(
 def register_if_not_installed() -> None:
     """A bare checkout has no entry point. With one, registering as well would be a duplicate."""
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="sparse_attn"):
-        torch._dynamo.register_backend(sparse_attn)
+        private.register_backend(sparse_attn)
 
 
 def _refusal(message: str) -> Callable[..., Any]:
@@ -62,12 +65,7 @@ def _refusal(message: str) -> Callable[..., Any]:
     return refuse
 
 
-def _reset() -> None:
-    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
-        trees.reset_cudagraph_trees()
-
-
-sparse_attn.reset = _reset  # type: ignore[attr-defined]
+sparse_attn.reset = private.reset_cuda_graphs  # type: ignore[attr-defined]
 
 
 @functools.cache
@@ -88,14 +86,14 @@ def _state_of_compile(caller: Any) -> types.SimpleNamespace:
 
 
 def _warn_if_idle(graph: GraphModule, sites: list[Site], state: types.SimpleNamespace) -> None:
-    if (step := steps.current.get()) and step.idle_reasons is not None:  # one block of many: the pipeline decides
-        step.idle_reasons += [site.reason for site in sites if site.reason]
+    if (reasons := idle_reasons.get()) is not None:
+        reasons += [site.reason for site in sites if site.reason]
         return
     state.settled |= any(site.rewritten for site in sites)
     state.reasons |= dict.fromkeys(site.reason for site in sites)
     breaks = getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
     state.has_breaks |= breaks
-    if state.settled or breaks or (state.has_breaks and not sites and not _ends_a_function()):
+    if state.settled or breaks or (state.has_breaks and not sites and not private.is_tracing_after_a_break()):
         return
     state.settled = True
     warn_of_nothing_rewritten(state.reasons)
@@ -108,9 +106,3 @@ def warn_of_nothing_rewritten(reasons: Iterable[str]) -> None:
         NothingRewrittenWarning,
         stacklevel=2,
     )
-
-
-def _ends_a_function() -> bool:
-    """Whether the graph being compiled is the rest of a function after a graph break."""
-    context = torch._guards.TracingContext.try_get()
-    return context is not None and any("resume_in" in code.co_name for code in context.traced_code[:1])

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
 from sparse_compile.kernels import ops
-from sparse_compile.kernels.limits import check_broadcast, check_tensors
-from sparse_compile.kernels.pattern import cdiv
-from sparse_compile.kernels.settings import parse
-from sparse_compile.passes.eager import decided_attention
-from sparse_compile.passes.graph import constant
-from sparse_compile.passes.lower import with_rank
+from sparse_compile.kernels.methods import parse
+from sparse_compile.kernels.methods.sla import Sla
+from sparse_compile.kernels.sdpa.eager import decided_attention
+from sparse_compile.kernels.spec.limits import check_broadcast, check_tensors
+from sparse_compile.kernels.spec.pattern import cdiv
+from sparse_compile.kernels.spec.shapes import concrete, with_rank
 
 
 def attention(
@@ -69,7 +69,7 @@ def _listed(
     block_size: Any,
     precision: str | None,
 ) -> tuple[Tensor, Tensor]:
-    settings = parse(constant({"preset": "sla", "min_tokens": 0, "block_size": block_size, "precision": precision}))
+    settings = parse(concrete({"preset": Sla.name, "min_tokens": 0, "block_size": block_size, "precision": precision}))
     if torch.is_autocast_enabled(q.device.type):
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     check_tensors(q, k, v)
@@ -84,7 +84,7 @@ def _listed(
             lengths = with_rank(lengths, 2)[:, None]
         _checked_integers("block_lengths", lengths, (*q.shape[:2], cdiv(keys, block_k)), q)
         mask = (torch.arange(block_k, device=q.device) < lengths[..., None]).flatten(2)[:, :, None, :keys]
-    return ops.block_sparse_attention(q, k, v, mask, index, counts, constant(scale), is_causal, settings.encode())[:2]
+    return ops.block_sparse_attention(q, k, v, mask, index, counts, concrete(scale), is_causal, settings.encode())[:2]
 
 
 def _checked_integers(name: str, x: Tensor, shape: tuple[int, ...], q: Tensor) -> Tensor:

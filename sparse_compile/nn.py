@@ -10,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sparse_compile.functional import attention
-from sparse_compile.kernels.methods.tiling import VSA_CUBE, tile_order
-from sparse_compile.kernels.pattern import block_means, to_slots, to_tokens
-from sparse_compile.kernels.settings import parse
+from sparse_compile.kernels.methods import parse
+from sparse_compile.kernels.methods.sla import Sla
+from sparse_compile.kernels.methods.tiling import tile_order
+from sparse_compile.kernels.methods.vsa import CUBE, Vsa
+from sparse_compile.kernels.spec.pattern import block_means, to_slots, to_tokens
 from sparse_compile.options import with_preset
 
 __all__ = ["SparseLinearAttention", "VideoSparseAttention"]
@@ -36,7 +38,7 @@ class SparseLinearAttention(nn.Module):
         super().__init__()
         if feature_map not in _FEATURE_MAPS:
             raise ValueError(f"feature_map must be one of {', '.join(map(repr, _FEATURE_MAPS))}, not {feature_map!r}")
-        self.feature_map, self.options = feature_map, _checked("sla", options)
+        self.feature_map, self.options = feature_map, _checked(Sla.name, options)
         self.proj_l = nn.Linear(head_dim, head_dim, dtype=torch.float32)
         for parameter in self.proj_l.parameters():
             nn.init.zeros_(parameter)
@@ -45,7 +47,7 @@ class SparseLinearAttention(nn.Module):
         """All three are (batch, heads, tokens, head_dim). Keys and values may have fewer heads."""
         if value.shape[-1] != self.proj_l.in_features:
             raise ValueError(f"this layer has head_dim {self.proj_l.in_features}, and the value has {value.shape[-1]}")
-        sparse = attention(query, key, value, enable_gqa=True, **self.options)
+        sparse = attention(query, key, value, enable_gqa=True, trained=True, **self.options)
         wide = torch.promote_types(sparse.dtype, torch.float32)  # the sums over all keys would overflow fp16
         with torch.autocast(query.device.type, enabled=False):
             q, k = (_FEATURE_MAPS[self.feature_map](x.to(wide)) for x in (query, key))
@@ -62,7 +64,7 @@ class VideoSparseAttention(nn.Module):
         for key in ("grid", "grid_start"):
             if key in options:
                 raise ValueError(f"option {key!r} is not for this layer: each call gives a grid of all its tokens")
-        self.heads, self.options = heads, _checked("vsa", options)
+        self.heads, self.options = heads, _checked(Vsa.name, options)
         self.to_gate_compress = nn.Linear(dim, heads * (head_dim or dim // heads))
         for parameter in self.to_gate_compress.parameters():
             nn.init.zeros_(parameter)
@@ -77,10 +79,10 @@ class VideoSparseAttention(nn.Module):
         tokens = query.shape[2]
         if math.prod(grid) != tokens:
             raise ValueError(f"grid {tuple(grid)} has {math.prod(grid)} tokens, and the query has {tokens}")
-        sparse = attention(query, key, value, enable_gqa=True, grid=grid, **self.options)
+        sparse = attention(query, key, value, enable_gqa=True, grid=grid, trained=True, **self.options)
         if hidden_states is None:
             return sparse
-        order, size = tile_order([(0, grid, VSA_CUBE)], tokens, query.device), math.prod(VSA_CUBE)
+        order, size = tile_order([(0, grid, CUBE)], tokens, query.device), math.prod(CUBE)
         q, k, v = (block_means(to_slots(x, order), size, order >= 0) for x in (query, key, value))
         coarse = F.scaled_dot_product_attention(q, k, v, enable_gqa=True).to(sparse.dtype).repeat_interleave(size, 2)
         gate = self.to_gate_compress(hidden_states).unflatten(2, (self.heads, -1)).transpose(1, 2)

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch._inductor
-import torch._inductor.config
-
-from sparse_compile.kernels.settings import parse
+from sparse_compile.kernels import private
+from sparse_compile.kernels.methods import parse
 from sparse_compile.passes.rewrite import Rewriter
 
 
@@ -38,12 +36,12 @@ def _globs(key: str, given: Any) -> tuple[str, ...] | None:
 
 
 def _inductor(mode: Any, given: Any) -> dict[str, Any]:
-    modes = torch._inductor.list_mode_options()
+    modes = private.inductor_modes()
     if mode is not None and mode not in tuple(modes):
         raise ValueError(f"option 'mode' must be one of {', '.join(map(repr, modes))}, not {mode!r}")
     if given is not None and not isinstance(given, Mapping):
         raise ValueError(f"option 'inductor' must be a dict of Inductor's options, not {given!r}")
     patches = {str(key).replace("-", "_"): setting for key, setting in (given or {}).items()}
-    if patches and (unknown := patches.keys() - set(torch._inductor.list_options())):
+    if patches and (unknown := patches.keys() - set(private.inductor_options())):
         raise ValueError(f"option 'inductor' has keys that Inductor does not know: {', '.join(sorted(unknown))}")
     return {**modes[mode or "default"], **patches}

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import sparse_compile as sc
-from sparse_compile.kernels import paths
+from sparse_compile.kernels.runtime import dispatch
 
 
 class AbsentCard:
@@ -67,6 +67,6 @@ def launch_hopper():
 
 if __name__ == "__main__":
     capability, path = int(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "portable"
-    with compiling_for(capability) as kernels, paths.only(path):
+    with compiling_for(capability) as kernels, dispatch.only(path):
         launch_hopper() if path == "hopper" else launch_portable()
     print(json.dumps(sorted({(kernel.name, kernel.metadata.shared) for kernel in kernels})))

@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import warnings
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from sparse_compile.kernels import paths, replay  # noqa: E402
+from sparse_compile.kernels.runtime import dispatch, replay
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,14 +54,14 @@ def path(request):
     """Each way of running the kernels that this machine has."""
     if request.param is INTERPRETER and _plans_by_content(request):
         pytest.skip("too slow to interpret; test_auto.py interprets the planning kernels")
-    with paths.only(request.param.kernels):
+    with dispatch.only(request.param.kernels):
         yield request.param
 
 
 @pytest.fixture(params=_parameters([CPU, *GPU_PATHS] if HAS_GPU else [CPU]))
 def fast_path(request):
     """The same without the interpreter, for large inputs."""
-    with paths.only(request.param.kernels):
+    with dispatch.only(request.param.kernels):
         yield request.param
 
 
@@ -77,3 +78,6 @@ def _fresh_state(request):
     torch.manual_seed(0)
     torch.compiler.reset()
     replay.known.clear()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", dispatch.FallbackWarning)
+        yield

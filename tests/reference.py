@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from sparse_compile.kernels import ops
-from sparse_compile.kernels.settings import parse
+from sparse_compile.kernels.methods import parse
 
 EPSILON = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 

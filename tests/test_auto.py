@@ -15,7 +15,7 @@ from reference import (
 )
 
 import sparse_compile as sc
-from sparse_compile.kernels import chunks, paths
+from sparse_compile.kernels.runtime import chunks, dispatch
 
 
 def recorded(*tensors, **options):
@@ -132,7 +132,7 @@ def test_a_head_depends_on_nothing_outside_its_group(fast_path, monkeypatch):
     out = recorded(q, k, v, enable_gqa=True, target_error=0.2)[0]
     assert torch.equal(out, recorded(q, k, v, enable_gqa=True, target_error=0.2)[0])
     assert torch.equal(out[1:, 2:], recorded(q[1:, 2:], k[1:, 1:], v[1:, 1:], enable_gqa=True, target_error=0.2)[0])
-    monkeypatch.setattr(chunks, "_key_heads_at_once", lambda request: 1)
+    monkeypatch.setattr(chunks, "_key_heads_at_once", lambda *_: 1)
     assert torch.equal(out, recorded(q, k, v, enable_gqa=True, target_error=0.2)[0])
 
 
@@ -141,7 +141,7 @@ def test_triton_planning_finds_as_much_as_its_twin(path):
         pytest.skip("this is the twin")
     q, k, v = path.put(*clustered(1, 8 if path.device == "cuda" else 1, 1700, 64, clusters=30))
     got = error(recorded(q, k, v, keep=0.4)[0], attention(q, k, v))
-    with paths.only("plain"):
+    with dispatch.only("plain"):
         assert got < 2 * error(recorded(q, k, v, keep=0.4)[0], attention(q, k, v))
 
 

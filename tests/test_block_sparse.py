@@ -18,7 +18,7 @@ from reference import (
 from torch.nn.attention.flex_attention import create_block_mask
 
 import sparse_compile as sc
-from sparse_compile.kernels import paths
+from sparse_compile.kernels.runtime import dispatch
 
 
 def problem(path, block_size, n_q=300, n_k=450, dim=64, heads=2, key_heads=1, batch=1, kept=2):
@@ -216,5 +216,5 @@ def test_a_full_card_gives_the_same_result_every_time(block_size, dim):
 
     first = run()
     assert all(torch.equal(a, b) for _ in range(5) for a, b in zip(first, run()))
-    with paths.only("portable"):
+    with dispatch.only("portable"):
         assert all((a - b).abs().max() < 0.03 * b.abs().max() for a, b in zip(first, run()))

@@ -5,7 +5,8 @@ import torch
 from reference import clustered
 
 import sparse_compile as sc
-from sparse_compile.kernels import first_call, paths
+from sparse_compile.kernels import backends
+from sparse_compile.kernels.runtime import dispatch, first_call
 
 pytestmark = pytest.mark.gpu
 CALLS = {
@@ -42,7 +43,7 @@ def test_a_cuda_graph_on_a_side_stream_redoes_the_selection(name, warm_ups):
             old.copy_(new)
         graph.replay()
         assert torch.equal(out, sc.attention(*static, **options))
-    assert not any(paths.failures.values())
+    assert not any(dispatch.verdicts.values())
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_a_rehearsal_finds_every_kernel_of_a_first_call(name, monkeypatch):
 def test_the_order_is_the_same_on_a_full_card():
     """Its programs wait for each other, so a missing fence would show here."""
     q, k = torch.randn(2, 2, 20, 40000, 64, dtype=torch.bfloat16, device="cuda")
-    first, *others = (paths.module("portable", "order").content_order(q, k, None, None, "qk") for _ in range(8))
+    first, *others = (backends.load("portable").planner.content_order(q, k, None, None, "qk") for _ in range(8))
     assert (first.sort().values == torch.arange(40000, device="cuda")).all()
     assert all(torch.equal(first, other) for other in others)
 

@@ -10,8 +10,8 @@ from reference import EPSILON, assert_close, attention, causal, clustered, gradi
 
 import sparse_compile as sc
 from sparse_compile.kernels import ops
-from sparse_compile.kernels.pattern import SKIP
-from sparse_compile.kernels.settings import parse
+from sparse_compile.kernels.methods import parse
+from sparse_compile.kernels.spec.pattern import SKIP
 
 TOKENS = 400
 

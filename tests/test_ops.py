@@ -1,15 +1,15 @@
-"""The ops' registrations, their stored form, and the choice of path."""
-
-import warnings
+"""The ops' registrations and their stored form."""
 
 import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from reference import assert_close, attention, random_index
+from reference import random_index
 
 import sparse_compile as sc
-from sparse_compile.kernels import ops, paths, settings
+from sparse_compile.kernels import ops
+from sparse_compile.kernels.methods import decode, parse
+from sparse_compile.kernels.spec import settings
 
 
 def tensors(device, requires_grad=True):
@@ -23,12 +23,12 @@ def tensors(device, requires_grad=True):
     ids=["auto", "sla", "vsa"],
 )
 def test_opcheck_attention(device, options):
-    text, mask = settings.parse({"min_tokens": 0, **options}).encode(), device.put(torch.rand(2, 1, 1, 300) < 0.9)
+    text, mask = parse({"min_tokens": 0, **options}).encode(), device.put(torch.rand(2, 1, 1, 300) < 0.9)
     torch.library.opcheck(ops.attention, (*tensors(device), mask, None, None, None, False, text))
 
 
 def test_opcheck_block_sparse_attention_and_backward(device):
-    text = settings.parse({"preset": "sla", "min_tokens": 0}).encode()
+    text = parse({"preset": "sla", "min_tokens": 0}).encode()
     index = device.put(random_index(2, 4, 3, 5, 2))
     torch.library.opcheck(ops.block_sparse_attention, (*tensors(device), None, index, None, 0.1, False, text))
     inputs = tensors(device, requires_grad=False)
@@ -49,7 +49,7 @@ def test_schemas_only_grow():
     assert_expected_inline(
         "\n".join(str(getattr(torch.ops.sparse_attn, name).default._schema) for name in names),
         """\
-sparse_attn::attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid=None, str module="") -> (Tensor, Tensor, Tensor, Tensor)
+sparse_attn::attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid=None, str module="", Tensor? prior=None) -> (Tensor, Tensor, Tensor, Tensor)
 sparse_attn::block_sparse_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor index, Tensor? counts, float? scale, bool is_causal, str settings) -> (Tensor, Tensor, Tensor)
 sparse_attn::attention_backward(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid, Tensor blocks, Tensor? orders, Tensor out, Tensor d_out, Tensor lse, Tensor d_lse) -> (Tensor, Tensor, Tensor)
 sparse_attn::token_scores(Tensor visual, Tensor text, Tensor kept, float scale) -> Tensor""",
@@ -58,9 +58,9 @@ sparse_attn::token_scores(Tensor visual, Tensor text, Tensor kept, float scale) 
 
 def test_stored_settings_of_format_1_load():
     stored = '{"format":1,"preset":"h3","keep":0.2,"min_tokens":0,"block_size":[64,128],"protect":[[0,9]]}'
-    assert settings.decode(stored).encode() == stored
+    assert decode(stored).encode() == stored
     with pytest.raises(ValueError, match="format 2"):
-        settings.decode('{"format":2}')
+        decode('{"format":2}')
 
 
 @pytest.mark.parametrize(
@@ -96,51 +96,9 @@ def test_a_bad_option_is_a_value_error_that_names_it(key, options):
 
 def test_numpy_numbers_are_options_like_any_other():
     given = {"keep": np.float32(0.5), "min_tokens": np.int64(0), "protect": [(np.int32(0), np.int64(9))]}
-    assert (
-        settings.parse(given).encode() == settings.parse({"keep": 0.5, "min_tokens": 0, "protect": [(0, 9)]}).encode()
-    )
+    assert parse(given).encode() == parse({"keep": 0.5, "min_tokens": 0, "protect": [(0, 9)]}).encode()
 
 
 def test_shares_are_counted_in_integers():
     assert settings.share_of(100, 0.29) == 29
     assert settings.share_of(100, 0.07, round_up=True) == 7
-
-
-@pytest.mark.parametrize("fault", ["crashes", "ignores_the_pattern", "fails_later"])
-def test_a_failing_kernel_is_replaced_with_one_warning(monkeypatch, fault):
-    plain, real_module = paths.module("plain", "forward"), paths.module
-
-    class Broken:
-        supports = staticmethod(lambda problem: True)
-
-        def forward(problem, out, lse):
-            if fault == "crashes" or (fault == "fails_later" and problem.q.shape[2] == 256):
-                raise RuntimeError("out of registers")
-            if fault == "ignores_the_pattern":
-                problem.blocks = torch.ones_like(problem.blocks)
-            plain.forward(problem, out, lse)
-
-    monkeypatch.setattr(paths, "failures", {})
-    monkeypatch.setattr(paths, "available", lambda *_: ("hopper", "plain"))
-    monkeypatch.setattr(paths, "module", lambda path, job: Broken if path == "hopper" else real_module(path, job))
-    with warnings.catch_warnings(record=True) as caught, sc.record() as log:
-        warnings.simplefilter("always")
-        for dim in (32, 32, 64):
-            q, k, v = torch.randn(3, 1, 1, 256, dim)
-            out = sc.block_sparse_attention(q, k, v, torch.zeros(1, 1, 2, 1, dtype=torch.int32))
-            assert_close(out, attention(q, k[:, :, :128], v[:, :, :128]))
-    (warning,) = caught
-    assert ("relative error" if fault == "ignores_the_pattern" else "out of registers") in str(warning.message)
-    assert {call.path for call in log.calls} == {"plain"}
-
-
-def test_the_self_tests_pass_working_kernels(path, monkeypatch):
-    if path.kernels == "plain":
-        pytest.skip("this is what the others are tested against")
-    monkeypatch.setattr(paths, "forced", [])
-    monkeypatch.setattr(paths, "failures", {})
-    monkeypatch.setattr(paths, "available", lambda *_: (*dict.fromkeys([path.kernels, "portable"]), "plain"))
-    x = path.randn(1, 1, 300, 64).requires_grad_()
-    sc.attention(x, x, x, keep=0.5, min_tokens=0).sum().backward()
-    sc.block_sparse_attention(x, x, x, path.put(random_index(1, 1, 3, 3, 1)), precision="int8", is_causal=True)
-    assert list(paths.failures.values()) == [None] * 5

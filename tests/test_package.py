@@ -1,6 +1,5 @@
-"""The layout, and the package as it installs."""
+"""The package as it installs, and as it runs from a clone."""
 
-import ast
 import os
 import pathlib
 import shutil
@@ -8,33 +7,39 @@ import subprocess
 import sys
 import zipfile
 
-import pytest
-
 ROOT = pathlib.Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize(("folder", "allowed"), [("kernels", {"kernels"}), ("passes", {"kernels", "passes"})])
-def test_imports_run_downward_only(folder, allowed):
-    assert not (ROOT / folder / "__init__.py").exists(), "it would hide Hugging Face's `kernels` in a checkout"
-    imported = set()
-    for file in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-            elif isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-    assert {(name + ".").split(".")[1] for name in imported if name.startswith("sparse_compile")} == allowed
+def clone_without_links(target):
+    """As git makes it on Windows: each link is a text file that holds its target."""
+    shutil.copytree(ROOT, target, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    for link in [path for path in (target / "sparse_compile").iterdir() if path.is_symlink()]:
+        text = os.readlink(link)
+        link.unlink()
+        link.write_text(text)
+
+
+def test_a_clone_without_links_runs_in_place(tmp_path):
+    clone_without_links(tmp_path / "clone")
+    script = """
+import sys, torch, sparse_compile as sc
+x = torch.randn(1, 1, 256, 16)
+assert sc.explain(lambda x: sc.attention(x, x, x, min_tokens=0))(x).sites[0].rewritten
+print(sc.__version__, *(sys.modules[f"sparse_compile.{name}"].__file__ for name in ("kernels.ops", "passes.rewrite")))
+"""
+    version, *files = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path / "clone", text=True).split()
+    assert version.count(".") == 2 and all(file.startswith(str(tmp_path)) for file in files)
 
 
 def test_the_wheel_runs_outside_the_checkout_with_no_import(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    clone_without_links(source)
     subprocess.check_call([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, source])
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"sparse_compile"}
-    for folder in ("kernels", "passes"):
-        assert len(list((site / "sparse_compile" / folder).rglob("*.py"))) == len(list((ROOT / folder).rglob("*.py")))
+    shipped = sum(len(list((source / folder).rglob("*.py"))) for folder in ("sparse_compile", "kernels", "passes"))
+    assert len(list(site.rglob("*.py"))) == shipped
 
     script = """
 import sys, torch
@@ -42,7 +47,7 @@ attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x, sca
 x = torch.randn(1, 1, 4096, 16)
 out = torch.compile(attend, backend="sparse_attn", options={"preset": "sla"})(x)
 assert not torch.allclose(out, attend(x), atol=1e-2)
-assert "sparse_compile.kernels.portable" not in sys.modules
+assert "sparse_compile.kernels.backends.portable" not in sys.modules
 print(sys.modules["sparse_compile.kernels.ops"].__file__)
 """
     environment = os.environ | {"PYTHONPATH": str(site)}

@@ -6,9 +6,10 @@ import zoo
 from reference import assert_close, attention, clustered, head_errors
 
 import sparse_compile as sc
-from sparse_compile.clock import MOST_BRANCHES
-from sparse_compile.kernels.plain import order, probe
-from sparse_compile.layouts import Layout, find_layout
+from sparse_compile.integrations.diffusers.clock import MOST_BRANCHES
+from sparse_compile.integrations.diffusers.layouts import find_layout
+from sparse_compile.kernels.backends import plain
+from sparse_compile.kernels.spec.layout import Layout
 
 SPARSE = {"min_tokens": 512, "keep": 0.4}
 
@@ -123,12 +124,11 @@ def count_calls(monkeypatch, module, name):
     return calls
 
 
-def test_the_order_and_the_densities_are_reused_for_each_layer_and_branch(monkeypatch):
-    orders, probes = count_calls(monkeypatch, order, "content_order"), count_calls(monkeypatch, probe, "choose_share")
+def test_the_branches_share_an_order_that_lasts_for_some_steps(monkeypatch):
+    orders = count_calls(monkeypatch, plain.BACKEND.planner, "content_order")
     pipe, inputs = wan()
     generate(sc.compile_pipeline(pipe, 1, min_tokens=512), inputs, 6)
-    each_step = 2 * 2 * zoo.HEADS
-    assert (len(orders), len(probes)) == (2 * each_step, 3 * each_step)  # steps 1 and 5; steps 1, 3 and 5
+    assert len(orders) == 2 * 2 * zoo.HEADS  # two layers, at steps 1 and 5
 
 
 @pytest.mark.parametrize(("build", "preset"), [(wan, "vsa"), (hunyuan, "veda")])
@@ -213,7 +213,7 @@ def test_the_transformer_runs_on_its_own_and_piles_up_no_state():
     sc.compile_pipeline(pipe, 0, **SPARSE)
     for _ in range(MOST_BRANCHES + 2):
         want = pipe.transformer(**inputs)[0]
-    assert len(pipe.transformer._compiled_call_impl.clock.steps._state.entries) == 2 * MOST_BRANCHES
+    assert len(pipe.transformer._compiled_call_impl.clock.steps._store.entries) == 2 * zoo.HEADS
     pipe.scheduler = None
     assert torch.equal(pipe.transformer(**inputs)[0], want)
 
@@ -290,10 +290,3 @@ def test_own_loop_carries_h3s_history_by_branch_and_repeats_a_step():
                 with steps.step(index, branch):
                     assert_close(sc.attention(*tensors, preset="h3", **options), want)
     assert not torch.equal(want, sc.h3_attention(*tensors, **options)[0])
-
-
-def test_a_dense_step_has_dense_gradients():
-    q = torch.randn(1, 1, 300, 32, requires_grad=True)
-    with sc.Steps(2).step(0):
-        out = sc.attention(q, q, q, **SPARSE | {"min_tokens": 0})
-    assert_close(*(torch.autograd.grad(x.sum(), q)[0] for x in (out, attention(q, q, q))))

@@ -5,7 +5,8 @@ import torch
 from reference import clustered
 
 import sparse_compile as sc
-from sparse_compile.kernels import paths, replay
+from sparse_compile.kernels import private
+from sparse_compile.kernels.runtime import dispatch, replay
 
 CALLS = {
     "auto": {"target_error": 0.3},
@@ -31,7 +32,7 @@ def assert_replayed(call, inputs, monkeypatch):
         call(*inputs())
     tensors = inputs()
     with monkeypatch.context() as patch:
-        patch.setattr(paths, "forward", None)
+        patch.setattr(dispatch, "forward", None)
         got = call(*tensors)
     replay.known.clear()
     assert torch.equal(got, call(*tensors))
@@ -92,3 +93,15 @@ def test_what_cannot_be_repeated_runs_as_it_is(fault):
             return {"square": x * (x.item() if fault == "reads a value" else elsewhere)}
 
         assert replay.run(function, (), {"x": x})["square"] == x * x
+
+
+@pytest.mark.parametrize("why", ["switched off", "a private name is gone"])
+def test_it_steps_aside(kernel_path, why, monkeypatch):
+    x, options = kernel_path.randn(1, 1, 256, 32), {"preset": "sla", "min_tokens": 0}
+    want = sc.attention(x, x, x, **options)
+    if why == "switched off":
+        options["replay"] = False
+    else:
+        monkeypatch.delattr(private._python_dispatch, "_push_mode")
+    assert all(torch.equal(sc.attention(x, x, x, **options), want) for _ in range(3))
+    assert not any(replay.known.values())

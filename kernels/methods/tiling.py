@@ -2,29 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_compile.kernels.pattern import cdiv
-from sparse_compile.kernels.settings import Settings, TiledSpan
-
-VSA_CUBE = (4, 4, 4)
-VEDA_TILE = (4, 4, 8)
-VEDA_IMAGE_TILE = (1, 8, 16)
-
-
-def tiled_spans(settings: Settings, found: Sequence[Any] = ()) -> tuple[TiledSpan, ...]:
-    """The spans that the settings name, or else the grid that was `found`: first token, frames, height, width."""
-    if settings.spans:
-        return settings.spans
-    if not found and not settings.grid:
-        return ()
-    start, frames, height, width = found or (settings.grid_start or 0, *(settings.grid or ()))
-    tile = VSA_CUBE if settings.preset == "vsa" else VEDA_IMAGE_TILE if frames == 1 else VEDA_TILE
-    return ((start, (frames, height, width), tile),)
+from ..spec.pattern import cdiv
+from ..spec.settings import TiledSpan
 
 
 def tile_count(span: TiledSpan) -> int:

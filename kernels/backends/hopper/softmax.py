@@ -1,0 +1,124 @@
+"""The forward kernel's loop. While a tile's softmax runs, the tensor cores finish the tile before it.
+
+bf16 has fp32's range, so its weights need not be under 1. After the first whole or summary tile the maximum is
+frozen, which saves finding it and rescaling the output: a third of the loop's instructions. A row whose later
+logits outgrow even that range is flagged, and the portable kernel does it again.
+"""
+
+from ..common.lists import (
+    PARTIAL,
+    SUMMARY,
+    WHOLE,
+    redo_flag,
+    summary_bias,
+    tile_start,
+)
+from ..common.tiles import (
+    LOG2E,
+    address,
+    apply_mask,
+    online_softmax,
+    visible_keys,
+)
+from .compat import gl, gluon, warpgroup_mma, warpgroup_mma_wait
+from .rows import (
+    as_operand,
+    per_row,
+    thread_sums,
+    zero_rows,
+)
+from .stream import (
+    acquire,
+    release,
+    successor,
+)
+
+LARGEST_TOTAL = gl.constexpr(2.0**64)  # leaves as much range again for the values
+
+
+@gluon.jit
+def _before_product(call, work, feed, i, KIND: gl.constexpr, SCORES: gl.constexpr, C: gl.constexpr):
+    """The loads that tile `i`'s softmax needs, started before the wait for its product."""
+    start = tile_start(feed.loop, i, KIND, C.block, C.tile)
+    columns = start + gl.arange(0, C.tile, gl.SliceLayout(0, SCORES))
+    by_key, k_scale = 0.0, 1.0
+    if KIND == PARTIAL:
+        by_key = visible_keys(call.mask, work.b, work.h, columns, work.n_k)[None, :]
+    if KIND == SUMMARY:
+        row_of_blocks = call.blocks + work.row * gl.cdiv(work.n_k, C.block)
+        by_key = summary_bias(row_of_blocks, columns, work.n_k, work.scale, C.block)[None, :]
+    if C.int8:
+        scales = call.int8.summary_scales if KIND == SUMMARY else call.int8.key_scales
+        k_scale = gl.load(address(scales, work.b, work.key_head, start // C.block))
+    return columns, by_key, k_scale
+
+
+@gluon.jit
+def _logits(s, work, mask, rows, q_scales, loaded, KIND: gl.constexpr):
+    """A tile's product, masked, and each row's factor from it to base-2 logits."""
+    columns, by_key, k_scale = loaded
+    unit = gl.full(rows.shape, LOG2E, gl.float32, rows.type.layout) * work.scale
+    if s.dtype == gl.int32:
+        s = s.to(gl.float32)
+        if KIND == WHOLE:
+            unit *= q_scales * k_scale
+        else:
+            s *= (q_scales * k_scale)[:, None]
+    if KIND == PARTIAL:
+        s = apply_mask(s, mask, work.b, work.h, rows[:, None], columns[None, :], work.n_q, work.n_k, work.scale, by_key)
+    if KIND == SUMMARY:
+        s += by_key
+    return s, unit
+
+
+@gluon.jit
+def run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, values, first, end,
+              KIND: gl.constexpr, C: gl.constexpr):  # fmt: skip
+    """Add tiles `first` to `end`, which are all of one kind and at least one, to the running softmax."""
+    SCORES: gl.constexpr = rows.type.layout.parent
+    OUTPUT: gl.constexpr = acc.type.layout
+    FROZEN: gl.constexpr = C.frozen and KIND != PARTIAL
+    unused = zero_rows(C.tile, SCORES, gl.int32 if C.int8 else gl.float32)
+
+    next_keys = successor(feed, first, C)
+    loaded = _before_product(call, work, feed, first, KIND, SCORES, C)
+    s = warpgroup_mma(queries, acquire(keys, feed, first, C).permute((1, 0)), unused, use_acc=False)
+    release(keys, feed, first, next_keys, C)
+    s, unit = _logits(s, work, call.mask, rows, q_scales, loaded, KIND)
+    p, decay, top, total = online_softmax(s, top, total, unit)
+    weights = as_operand(p, values.source.dtype, OUTPUT)
+    if FROZEN:
+        acc *= per_row(decay, OUTPUT)[:, None]
+    sums = gl.zeros_like(thread_sums(p))
+
+    for i in range(first + 1, end):
+        next_values, next_keys = next_keys, successor(feed, i, C)
+        loaded = _before_product(call, work, feed, i, KIND, SCORES, C)
+        product = warpgroup_mma(
+            queries, acquire(keys, feed, i, C).permute((1, 0)), unused, use_acc=False, is_async=True
+        )
+        if not FROZEN:
+            acc *= per_row(decay, OUTPUT)[:, None]
+        pending = warpgroup_mma(weights, acquire(values, feed, i - 1, C), acc, is_async=True)
+        tile = warpgroup_mma_wait(1, deps=[product])
+        release(keys, feed, i, next_keys, C)
+        s, unit = _logits(tile, work, call.mask, rows, q_scales, loaded, KIND)
+        if FROZEN:
+            p = gl.exp2(s * unit[:, None] - top[:, None])
+            sums += thread_sums(p)
+        else:
+            p, decay, top, total = online_softmax(s, top, total, unit)
+        if C.overlap:  # a wait that passes at once, but that the assembler will not lift the next one over
+            acquire(values, feed, i - 1, C)
+        acc = warpgroup_mma_wait(0, deps=[pending])
+        release(values, feed, i - 1, next_values, C)
+        weights = as_operand(p, values.source.dtype, OUTPUT)
+
+    if not FROZEN:
+        acc *= per_row(decay, OUTPUT)[:, None]
+    acc = warpgroup_mma(weights, acquire(values, feed, end - 1, C), acc)
+    release(values, feed, end - 1, next_keys, C)
+    if FROZEN:
+        total += per_row(gl.sum(sums, 1), SCORES)
+        gl.store(redo_flag(call.lists, work.row) + rows * 0, 1, mask=total > LARGEST_TOTAL)
+    return acc, top, total

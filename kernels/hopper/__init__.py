@@ -1,1 +1,0 @@
-"""Gluon attention kernels for Hopper cards (H100, H200). Planning uses the portable kernels."""

@@ -1,1 +1,0 @@
-"""Triton kernels for every card. `plain` holds a PyTorch twin of each step, under the same name."""

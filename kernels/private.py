@@ -1,0 +1,152 @@
+"""Every name of torch's that is not public. A new release of torch can break this file, and no other."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["TorchDispatchMode", "is_fake", "tree_leaves", "unset_fake_temporarily"]
+
+# Dispatch modes. The tape and the rehearsal step aside without them.
+
+
+def has_thread_modes() -> bool:
+    has_schemas = hasattr(torch.ops.aten.add.Tensor, "_schema")
+    return has_schemas and hasattr(_python_dispatch, "_push_mode") and hasattr(_python_dispatch, "_pop_mode")
+
+
+class ThreadMode(TorchDispatchMode):
+    """Its base class would also set flags that all threads share."""
+
+    def __enter__(self) -> Any:
+        _python_dispatch._push_mode(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        _python_dispatch._pop_mode()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        _python_dispatch._pop_mode()
+        try:
+            yield
+        finally:
+            _python_dispatch._push_mode(self)
+
+
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    return _python_dispatch._disable_current_modes()
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+# Kernels
+
+
+def cpu_flash_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """SDPA's own CPU kernel, for the log-sum-exp that the public function drops."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+
+
+# Transforms
+
+
+def is_transforming() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is active."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_transformed(x: Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(x)
+
+
+# Compiling a module in place
+
+
+def compiled_call(module: torch.nn.Module) -> Any:
+    """What `Module.compile` put in place of the module's call, or None."""
+    return module._compiled_call_impl
+
+
+def set_compiled_call(module: torch.nn.Module, call: Any) -> None:
+    module._compiled_call_impl = call
+
+
+def eager_call(module: torch.nn.Module) -> Any:
+    """The module's call with its hooks, whether or not it was compiled in place."""
+    return module._call_impl
+
+
+def unwrapped(model: Any) -> Any:
+    """The module inside what `torch.compile(module)` returned, or `model` itself."""
+    return getattr(model, "_orig_mod", model)
+
+
+def recompile_limit(at_least: int) -> contextlib.AbstractContextManager[Any]:
+    config: Any = torch._dynamo.config
+    return config.patch(recompile_limit=max(at_least, config.recompile_limit))
+
+
+# Dynamo and Inductor, which are imported when they are first needed
+
+
+def register_backend(backend: Callable[..., Any]) -> None:
+    torch._dynamo.register_backend(backend)
+
+
+def compile_fx() -> Any:
+    """Inductor's module with `compile_fx` and `compile_fx_inner`."""
+    from torch._inductor import compile_fx
+
+    return compile_fx
+
+
+def inductor_modes() -> dict[str, Any]:
+    from torch._inductor import list_mode_options
+
+    return list_mode_options()
+
+
+def inductor_options() -> list[str]:
+    from torch._inductor import config, list_options  # noqa: F401
+
+    return list_options()
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+def is_tracing_after_a_break() -> bool:
+    """Whether the graph being compiled is the rest of a function after a graph break."""
+    context = torch._guards.TracingContext.try_get()
+    return context is not None and any("resume_in" in code.co_name for code in context.traced_code[:1])
+
+
+def before_explaining(change: Callable[[torch.fx.GraphModule], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Inside this block `torch._dynamo.explain` gives each graph to `change` first."""
+    from torch._dynamo.backends import debugging
+
+    detail = debugging._explain_graph_detail
+
+    def changed_detail(graph: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        change(graph)
+        return detail(graph, *args, **kwargs)
+
+    return mock.patch.object(debugging, "_explain_graph_detail", changed_detail)
+
+
+def has_shape_rule(op: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op, "Meta")

@@ -1,0 +1,53 @@
+"""Gradients of one attention call, with its pattern and its token order held fixed."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from ..methods import method_of
+from ..spec.pattern import SUMMARY_TOKENS, to_slots, to_tokens
+from ..spec.precision import PRECISIONS
+from ..spec.request import Plan, Request
+from . import dispatch, first_call
+from .forward import is_short
+
+
+def backward(
+    request: Request, blocks: Tensor, saved: Tensor | None, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: Tensor
+) -> list[Tensor]:
+    """The gradients of q, k and v. `saved` is None where the caller listed the blocks."""
+    q, k, v, settings = request.q, request.k, request.v, request.settings
+    if not PRECISIONS[settings.precision].has_gradient:
+        raise RuntimeError(f"precision={settings.precision!r} is for inference and has no gradient: train without it")
+    if not q.numel() or not k.numel():
+        return [torch.zeros_like(x) for x in (q, k, v)]
+    if saved is None:
+        plan = Plan(request.problem(blocks))
+    elif _sdpa_ran(request, lse):  # so the forward pass is done again, with every block
+        plan, out, lse = Plan(request.whole()), out.clone(), lse.clone()
+        dispatch.forward(plan.problem, out, lse)
+    else:
+        plan = method_of(settings).rebuild(request, blocks, saved)
+
+    problem, rows, q_order = plan.problem, [out, d_out, lse, d_lse], plan.problem.q_order
+    if q_order is not None:
+        problem = dataclasses.replace(problem, q=to_slots(q, q_order), q_order=None)
+        rows = [to_slots(x, q_order) for x in rows]
+    first_call.prepare("backward", request, lambda: dispatch.backward(problem, *rows))
+    dq, dk, dv, *of_summaries = dispatch.backward(problem, *rows)
+    for gradient, of_summary in zip((dk, dv), of_summaries):
+        summarised = gradient[:, :, : of_summary.shape[2] * SUMMARY_TOKENS].unflatten(2, (-1, SUMMARY_TOKENS))
+        summarised.add_(of_summary[:, :, :, None], alpha=1 / SUMMARY_TOKENS)
+    if q_order is None or plan.k_order is None:
+        return [dq, dk, dv]
+    return [to_tokens(dq, q_order, q.shape[2]), *(to_tokens(x, plan.k_order, k.shape[2]) for x in (dk, dv))]
+
+
+def _sdpa_ran(request: Request, lse: Tensor) -> bool:
+    """A call that was known to train never leaves a dense step to SDPA. Only the others must wait for `lse`."""
+    if is_short(request):
+        return True
+    if request.settings.with_lse or (lse.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    return bool(lse.isposinf().all())

@@ -1,0 +1,164 @@
+"""Gives each job to the fastest backend that works, and falls back when one fails."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..backends.base import Backend, Name, Planner
+from ..methods import method_of
+from ..spec.checks import SelfTestError
+from ..spec.problem import Problem
+from ..spec.request import Plan, Request
+from . import self_test, tape
+
+T = TypeVar("T")
+
+# What is known of each variant of a kernel on each device: None once it has passed its test, or why it failed.
+verdicts: dict[tuple[torch.device, Name, Hashable], str | None] = {}
+forced: list[Name] = []  # shared by all threads, because autograd runs a GPU's backward pass on its own
+rehearsing: ContextVar[bool] = ContextVar("sparse_attn_rehearsing", default=False)
+
+
+class FallbackWarning(UserWarning):
+    """A kernel failed on this device, and a slower one runs instead."""
+
+
+@dataclasses.dataclass
+class _Job(Generic[T]):
+    variant: Hashable  # jobs with one variant pass or fail together
+    takes: Callable[[Backend], bool]
+    test: Callable[[Backend], None]
+    run: Callable[[Backend], T]
+
+
+@contextlib.contextmanager
+def only(backend: Name) -> Iterator[None]:
+    """For tests and benchmarks: start from this backend, with no self-test and no fallback on an error."""
+    forced.append(backend)
+    try:
+        yield
+    finally:
+        forced.pop()
+
+
+def fastest(x: Tensor) -> Name:
+    return forced[-1] if forced else backends.available(x.device, x.dtype)[0]
+
+
+def forward(problem: Problem, out: Tensor, lse: Tensor) -> Name:
+    job = _Job(
+        ("forward", *_variant(problem)),
+        lambda backend: backend.takes_forward(problem),
+        lambda backend: self_test.check_forward(backend, problem),
+        lambda backend: backend.forward(problem, out, lse),
+    )
+    return _first_that_works(problem.q, job)[0]
+
+
+def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: Tensor) -> list[Tensor]:
+    job = _Job(
+        ("backward", *_variant(problem)),
+        lambda backend: backend.takes_backward(problem),
+        lambda backend: self_test.check_backward(backend, problem),
+        lambda backend: backend.backward(problem, out, d_out, lse, d_lse),
+    )
+    return _first_that_works(problem.q, job)[1]
+
+
+def plan(request: Request) -> Plan:
+    method, q, settings = method_of(request.settings), request.q, request.settings
+    variant = (method.name, q.dtype, q.shape[3], request.v.shape[3], settings.block_size)
+    return _planned(
+        q,
+        (*variant, request.mask.kind, bool(settings.protect)),
+        lambda planner: method.self_test(planner, request),
+        lambda planner: method.plan(request, planner),
+    )
+
+
+def mark_index(q: Tensor, index: Tensor, counts: Tensor | None, states: Tensor) -> Tensor:
+    return _planned(
+        q,
+        "mark_index",
+        lambda planner: self_test.check_marking(planner, q.device),
+        lambda planner: planner.mark_index(index, counts, states),
+    )
+
+
+def token_scores(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Tensor:
+    return _planned(
+        text,
+        ("token_scores", text.dtype),
+        lambda planner: self_test.check_token_scores(planner, text),
+        lambda planner: planner.token_scores(visual, text, kept, scale),
+    )
+
+
+def _variant(problem: Problem) -> tuple[Hashable, ...]:
+    sizes = (problem.q.shape[3], problem.v.shape[3], problem.block_size)
+    return problem.q.dtype, *sizes, problem.precision, problem.summaries is None, problem.mask.kind
+
+
+def _planned(x: Tensor, variant: Hashable, test: Callable[[Planner], None], run: Callable[[Planner], T]) -> T:
+    def planner(backend: Backend) -> Planner:
+        assert backend.planner is not None
+        return backend.planner
+
+    job = _Job(variant, lambda b: b.planner is not None, lambda b: test(planner(b)), lambda b: run(planner(b)))
+    return _first_that_works(x, job)[1]
+
+
+def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
+    """An error counts against a kernel only once another backend has done the job. Otherwise it is the caller's."""
+    if forced:
+        name = forced[-1] if job.takes(backends.load(forced[-1])) else "portable"
+        return name, job.run(backends.load(name))
+    errors: dict[Name, Exception] = {}
+    for name in backends.available(x.device, x.dtype):
+        if verdicts.get((x.device, name, job.variant)):
+            continue
+        try:
+            if not job.takes(backend := backends.load(name)):
+                continue
+            _test_once(x, backend, job)
+            result = job.run(backend)
+        except Exception as error:  # a compiler or a driver can fail in any way
+            if name == "plain" or isinstance(error, torch.OutOfMemoryError) or rehearsing.get():
+                raise
+            errors[name] = error
+            continue
+        for failed, cause in errors.items():
+            _report(x.device, failed, job.variant, f"{type(cause).__name__}: {str(cause)[-400:]}")
+        return name, result
+    raise AssertionError("the plain backend takes every job")
+
+
+def _test_once(x: Tensor, backend: Backend, job: _Job[T]) -> None:
+    key = (x.device, backend.name, job.variant)
+    if backend.name == "plain":  # the others are tested against it
+        if rehearsing.get():
+            raise SelfTestError("the plain backend has no kernel to compile")
+        tape.spoil()
+    elif key not in verdicts and rehearsing.get():
+        with contextlib.suppress(SelfTestError):  # no kernel runs, so it fails
+            job.test(backend)
+    elif key not in verdicts and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        tape.spoil()
+        job.test(backend)
+        verdicts[key] = None
+
+
+def _report(device: torch.device, name: Name, variant: Hashable, reason: str) -> None:
+    known = any(found and key[:2] == (device, name) for key, found in verdicts.items())
+    verdicts[device, name, variant] = reason
+    tape.spoil()
+    if not known:
+        message = f"sparse_attn: the {name} kernels failed on {device}, so the next backend takes over. {reason}"
+        warnings.warn(message, FallbackWarning, stacklevel=2)

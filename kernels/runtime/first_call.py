@@ -1,0 +1,69 @@
+"""Compiles a new kind of call's kernels side by side, after a rehearsal has found which it and its self-tests need."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from .. import private
+from ..spec.launches import watcher
+from ..spec.request import Request
+from . import dispatch
+from .tape import ALLOCATIONS
+
+THREADS = 12
+
+prepared: set[Hashable] = set()
+
+
+def prepare(job: str, request: Request, function: Callable[[], Any]) -> None:
+    """`function` does the named job for the request, and changes nothing but the outputs that the real call fills."""
+    q, settings = request.q, request.settings
+    sizes = (q.shape[3], request.v.shape[3], settings.block_size)
+    kind = (job, q.device, q.dtype, *sizes, settings.preset, settings.precision, request.mask.kind)
+    if kind in prepared or dispatch.forced or dispatch.fastest(q) == "plain" or not private.has_thread_modes():
+        return
+    if not q.is_cuda or torch.cuda.is_current_stream_capturing():
+        return
+    prepared.add(kind)
+    with contextlib.suppress(Exception):  # the real call meets the same error, and reports it
+        _compile(rehearse(function), q.device)
+
+
+def rehearse(function: Callable[[], Any]) -> list[Callable[[], Any]]:
+    """For each kernel that `function` would launch, a function that compiles it and returns it. None of them runs."""
+    compilers: list[Callable[[], Any]] = []
+
+    def withhold(kernel: Any, programs: int, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        compilers.append(functools.partial(kernel.run, *arguments, grid=(programs,), warmup=True, **named))
+
+    tokens = watcher.set(withhold), dispatch.rehearsing.set(True)
+    try:
+        with _ZeroedAllocations():
+            function()
+    finally:
+        watcher.reset(tokens[0])
+        dispatch.rehearsing.reset(tokens[1])
+    return compilers
+
+
+class _ZeroedAllocations(private.ThreadMode):
+    """Ops index with what the kernels would have written."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        return result.zero_() if op.overloadpacket.__name__ in ALLOCATIONS else result
+
+
+def _compile(compilers: list[Callable[[], Any]], device: torch.device) -> None:
+    import triton
+
+    with ThreadPoolExecutor(THREADS, initializer=torch.cuda.set_device, initargs=(device,)) as pool:
+        with triton.AsyncCompileMode(pool, ignore_errors=True):
+            for compiler in compilers:
+                compiler()
+        # Asking a kernel for a grid builds its launcher, for which Triton 3.6 runs a C compiler.
+        list(pool.map(lambda kernel: kernel[1, 1, 1], {compiler() for compiler in compilers}))

@@ -1,0 +1,70 @@
+"""Small problems that a kernel must solve before it is trusted on a device. The answers come from the CPU."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from ..backends import plain
+from ..backends.base import Backend, Planner
+from ..backends.plain.attention import mark_index
+from ..backends.plain.pool import summarise
+from ..spec.checks import assert_near
+from ..spec.masks import Mask
+from ..spec.pattern import SKIP, SUMMARY, WHOLE, cdiv
+from ..spec.problem import Problem
+
+TOKENS = 656
+
+
+def check_forward(backend: Backend, like: Problem) -> None:
+    with torch.device("cpu"):
+        problem = _problem(like)
+        assert_near(_solve(backend, problem.to(like.q.device)), _solve(plain.BACKEND, problem))
+
+
+def check_backward(backend: Backend, like: Problem) -> None:
+    with torch.device("cpu"):
+        problem = _problem(like)
+        out, lse = _solve(plain.BACKEND, problem)
+        tensors = (out, problem.v.flip(2), lse, torch.zeros_like(lse))
+        got = backend.backward(problem.to(like.q.device), *(x.to(like.q.device) for x in tensors))
+        assert_near(got, plain.BACKEND.backward(problem, *tensors))
+
+
+def check_marking(planner: Planner, device: torch.device) -> None:
+    with torch.device("cpu"):
+        index = torch.tensor([[[[2, 0], [-1, 3]]]], dtype=torch.int32)
+        states = torch.full((1, 1, 1, 3), WHOLE, dtype=torch.uint8)
+        assert_near([planner.mark_index(index.to(device), None, states.to(device))], [mark_index(index, None, states)])
+
+
+def check_token_scores(planner: Planner, like: Tensor) -> None:
+    with torch.device("cpu"):
+        visual, text = torch.randn(2, 1, 1, 80, 96, generator=torch.Generator().manual_seed(0)).to(like.dtype)
+        kept = torch.arange(79, 0, -2)[None, None]
+        got = planner.token_scores(visual.to(like.device), text.to(like.device), kept.to(like.device), 1.0)
+        assert_near([got], [visual[:, :, kept[0, 0]].float() @ text.float().mT])
+
+
+def _problem(like: Problem) -> Problem:
+    """It has the real one's options, so that both need the same compiled kernel."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, 2, TOKENS, x.shape[3], generator=generator).to(x.dtype) for x in (like.q, like.k, like.v))
+    mask = Mask(causal=like.mask.causal)
+    states = mask.block_states(TOKENS, TOKENS, like.block_size, q.device)
+    shape = (1, 2, *(cdiv(TOKENS, size) for size in like.block_size))
+    dropped = (torch.rand(shape, generator=generator) < 0.5) & (states == WHOLE)
+    blocks = states.expand(shape).masked_fill(dropped, SUMMARY if like.summaries else SKIP)
+    order = None if like.q_order is None else torch.randperm(TOKENS, generator=generator).int()[None, None]
+    summaries = summarise(k, v) if like.summaries else None
+    return dataclasses.replace(
+        like, q=q, k=k, v=v, scale=q.shape[3] ** -0.5, mask=mask, blocks=blocks, q_order=order, summaries=summaries
+    )
+
+
+def _solve(backend: Backend, problem: Problem) -> tuple[Tensor, Tensor]:
+    out = problem.q.new_full((*problem.q.shape[:3], problem.v.shape[3]), torch.nan)
+    lse = problem.q.new_full(problem.q.shape[:3], torch.nan, dtype=torch.float32)
+    backend.forward(problem, out, lse)
+    return out, lse

@@ -1,0 +1,116 @@
+"""Why an attention call stays dense. The same rules serve graphs, on fake tensors, and eager calls."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+from ..backends import available
+from ..methods import method_of
+from ..spec.limits import DTYPES
+from ..spec.settings import MAX_HEAD_SIZE, MAX_TOKENS, Settings
+from ..spec.shapes import same
+from . import sharded
+from .arguments import Attention
+
+TRANSFORMED = "it is under a torch.func transform or forward-mode differentiation, which the ops do not support"
+
+
+def reason_to_stay_dense(
+    call: Attention, dtype: torch.dtype, settings: Settings, by_row: bool, trains: bool, grid: Sequence[Any] = ()
+) -> str | None:
+    """`dtype` is the result's, `by_row` says whether the mask differs between queries, and `grid` is the graph's."""
+    return (
+        _unfit_tensors(call, dtype)
+        or _too_short(call, settings)
+        or _unfit_arguments(call)
+        or sharded.obstacle(call)
+        or _unfit_for_method(call, settings, by_row or call.is_causal, trains, grid)
+    )
+
+
+def settings_text(settings: Settings, trains: bool) -> str:
+    """What the op is told."""
+    return (dataclasses.replace(settings, with_lse=True) if trains else settings).encode()
+
+
+def varies_by_row(mask: Tensor) -> bool:
+    return mask.dim() > 1 and not same(mask.shape[-2], 1) and not same(mask.stride(-2), 0)
+
+
+def length_condition(call: Attention, settings: Settings) -> str | None:
+    """What the op checks when it runs, because the graph serves many lengths."""
+    shortest = settings.shortest(call.query.device.type)
+    open_lengths = [n for n in (call.query.shape[-2], call.key.shape[-2]) if not statically_known_true(n >= shortest)]
+    return str(sympy.And(*(sympy.Ge(_expression(n), shortest) for n in open_lengths))) if open_lengths else None
+
+
+def describe_shape(call: Attention) -> str:
+    sizes = (*call.query.shape[:-1], *call.key.shape[-2:])
+    return " x ".join(str(_expression(size)) for size in sizes)
+
+
+def _expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def _unfit_tensors(call: Attention, dtype: torch.dtype) -> str | None:
+    q, k, v = call.query, call.key, call.value
+    if any(x.is_nested or x.layout != torch.strided or x.dim() < 2 for x in (q, k, v)):
+        return "the inputs are not ordinary strided tensors"
+    if q.device.type not in ("cpu", "cuda") or dtype not in DTYPES:
+        return f"there is no sparse kernel for {dtype} on {q.device.type}"
+    if q.is_cuda and dtype not in (torch.bfloat16, torch.float16):
+        return f"the GPU kernels take bfloat16 and float16, not {dtype}: use autocast, or cast the model"
+    if q.is_cuda and available(q.device, dtype) == ("plain",):
+        return "the GPU kernels need an NVIDIA card of compute capability 8.0 or later"
+    if any(guard_or_false(x.shape[-1] > MAX_HEAD_SIZE) for x in (q, v)):
+        return f"the head size is over {MAX_HEAD_SIZE}"
+    if any(guard_or_false(x.shape[-2] > MAX_TOKENS) for x in (q, k) if isinstance(x.shape[-2], int)):
+        return f"there are more than {MAX_TOKENS:,} tokens"
+    if any(statically_known_true(x.numel() == 0) for x in (q, k, v)):
+        return "the input is empty"
+    return None
+
+
+def _too_short(call: Attention, settings: Settings) -> str | None:
+    shortest = settings.shortest(call.query.device.type)
+    queries, keys = call.query.shape[-2], call.key.shape[-2]
+    if shortest > 1 and statically_known_true(queries == 1):
+        return "decoding: there is one query"
+    for count, what in ((queries, "queries"), (keys, "keys")):
+        if statically_known_true(count < shortest):
+            return f"short: {_expression(count)} {what} are fewer than min_tokens ({shortest})"
+    return None
+
+
+def _unfit_arguments(call: Attention) -> str | None:
+    mask: Tensor | None = call.attn_mask
+    if call.dropout_p != 0:
+        return f"it has dropout ({call.dropout_p})"
+    if mask is not None and call.is_causal:
+        return "it has both a mask and is_causal"
+    if mask is not None and (mask.requires_grad or type(mask).__name__ == "CausalBias"):
+        return "its mask is a learned bias" if mask.requires_grad else "its mask is a CausalBias object"
+    key, value = call.key, call.value
+    if call.enable_gqa and key.dim() > 2 and value.dim() > 2 and guard_or_false(key.shape[-3] != value.shape[-3]):
+        return "keys and values have different numbers of heads"
+    return None
+
+
+def _unfit_for_method(
+    call: Attention, settings: Settings, by_row: bool, trains: bool, grid: Sequence[Any]
+) -> str | None:
+    if by_row and trains and settings.keep is None:
+        return (
+            "causal training: selection looks at later tokens. Give the option 'keep' to accept that, "
+            "or use torch.no_grad() for inference"
+        )
+    method, mask = method_of(settings), call.attn_mask
+    by_head = mask is not None and mask.dim() > 2 and call.enable_gqa and not same(mask.shape[-3], 1)
+    lengths = call.query.shape[-2], call.key.shape[-2]
+    return method.obstacle(method.with_grid(settings, grid), *lengths, pads_only=not (by_row or by_head))

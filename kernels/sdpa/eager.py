@@ -1,0 +1,69 @@
+"""Attention that decides between sparse and dense when it is called, for code that no pass has seen."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import private
+from ..methods import parse
+from ..methods.tiled import NO_GRID
+from ..runtime import records
+from ..spec.shapes import concrete
+from . import sharded
+from .arguments import Attention
+from .decide import TRANSFORMED, reason_to_stay_dense, settings_text, varies_by_row
+from .lower import sparse_attention
+
+
+@torch.compiler.allow_in_graph  # one node, which the pass recognises and other backends trace through
+def decided_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    **options: Any,
+) -> Tensor:
+    settings = parse(concrete(options))
+    dropout_p, scale = concrete((dropout_p, scale))
+    call = Attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    dtypes = {after_autocast(x) for x in (query, key, value)}
+    dtype = after_autocast(query)
+    by_row = attn_mask is not None and varies_by_row(attn_mask)
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+    reason = TRANSFORMED if private.is_transforming() else reason_to_stay_dense(call, dtype, settings, by_row, trains)
+    if reason and NO_GRID in reason:
+        raise ValueError(reason)
+    if reason or len(dtypes) > 1 or not _is_valid(call, dtype):  # SDPA words the error for invalid input
+        out = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale,
+                                             enable_gqa=enable_gqa)  # fmt: skip
+        if not private.is_fake(query):
+            records.add_dense("", reason or "its arguments are of a kind that only SDPA takes")
+        return out
+    run = sharded.sharded_attention if sharded.is_sharded(query) else sparse_attention
+    return run(query, key, value, attn_mask, None, scale, is_causal, dtype, settings_text(settings, trains))
+
+
+def after_autocast(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    casts = x.is_floating_point() and x.dtype != torch.float64 and torch.amp.is_autocast_available(device)
+    return torch.get_autocast_dtype(device) if casts and torch.is_autocast_enabled(device) else x.dtype
+
+
+def _is_valid(call: Attention, dtype: torch.dtype) -> bool:
+    q, k, v, mask = call.query, call.key, call.value, call.attn_mask
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2] or not (q.device == k.device == v.device):
+        return False
+    grouped = call.enable_gqa and min(q.dim(), k.dim(), v.dim()) > 2 and q.shape[-3] % k.shape[-3] == 0
+    leading = [(*x.shape[:-3], 1) if grouped and x is not q else x.shape[:-2] for x in (q, k, v)]
+    try:
+        logits = (*torch.broadcast_shapes(*leading), q.shape[-2], k.shape[-2])
+        fits = mask is None or torch.broadcast_shapes(mask.shape, logits) == logits
+    except RuntimeError:
+        return False
+    return fits and (mask is None or after_autocast(mask) in (torch.bool, torch.float32, dtype))

@@ -1,0 +1,49 @@
+"""From SDPA's arguments to our op's, in ordinary tensor code. The pass traces this, and eager calls run it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..spec.shapes import same, with_rank
+
+
+def sparse_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    rules: tuple[Tensor, Tensor] | None,
+    scale: float | None,
+    is_causal: bool,
+    dtype: torch.dtype,
+    settings: str,
+    grid: Sequence[Any] | None = None,
+    module: str = "",
+) -> Tensor:
+    """Takes any number of batch dimensions, broadcast as SDPA would, and fewer heads in `key` and `value`."""
+    rank = max(x.dim() for x in (query, key, value))
+    q, k, v = (with_rank(x if x.dtype == dtype else x.to(dtype), max(rank, 4)) for x in (query, key, value))
+    batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+    key_heads = v.shape[-3] if same(k.shape[-3], 1) else k.shape[-3]
+    heads = key_heads if same(q.shape[-3], 1) else q.shape[-3]
+    q, k, v = _four_dimensional(q, batch, heads), *(_four_dimensional(x, batch, key_heads) for x in (k, v))
+    if mask is not None:
+        mask = with_rank(mask, max(rank, 4))
+        if rank > 4:
+            mask = _four_dimensional(mask, batch, mask.shape[-3])
+    labels, bounds = rules or (None, None)
+    out = ops.attention(q, k, v, mask, labels, bounds, scale, is_causal, settings, grid, module)[0]
+    if rank > 4:
+        return out.unflatten(0, batch)
+    for _ in range(4 - rank):
+        out = out.squeeze(0)
+    return out
+
+
+def _four_dimensional(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
+    if not same(x.shape[:-2], (*batch, heads)):
+        x = x.expand(*batch, heads, -1, -1)
+    return x.flatten(0, -4) if x.dim() > 4 else x

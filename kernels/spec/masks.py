@@ -1,0 +1,146 @@
+"""Which keys a query may see, and what that makes of each block."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator
+
+import torch
+from torch import Tensor
+
+from .pattern import PARTIAL, WHOLE, cdiv, per_block, to_slots
+
+HIDING_BIAS = -9000.0  # at or under this a key's weight is 0 in fp32; older models mask with -10000
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """The intersection of three optional parts. Every tensor has four dimensions, and any may be broadcast.
+
+    Causality, windows and packed documents all compare a number of the key's with a range of the query's. As
+    `labels` and `bounds` they need no queries x keys tensor.
+    """
+
+    values: Tensor | None = None  # (batch, heads, queries, keys): bool, or a float bias, which comes alone
+    labels: Tensor | None = None  # integers (batch, heads, rules, keys)
+    bounds: Tensor | None = None  # (batch, heads, queries, 2 * rules): the least and greatest label that a row sees
+    causal: bool = False
+    floor: Tensor | None = None  # (batch, heads, queries, 1), beside a bias: see `Mask.of`
+
+    @staticmethod
+    def of(values: Tensor | None, labels: Tensor | None, bounds: Tensor | None, causal: bool, keys: int) -> "Mask":
+        if values is None:
+            return Mask(None, labels, bounds, causal)
+        for dim in range(3):
+            if values.stride(dim) == 0:
+                values = values.narrow(dim, 0, min(1, values.shape[dim]))
+        values = values.expand(-1, -1, -1, keys)
+        if values.dtype == torch.bool:
+            return Mask(values, labels, bounds, causal)
+        # A row of nothing but finfo.min is not empty in SDPA: it weighs all its keys. Subtracting the row's
+        # top bias keeps that result, and keeps its log-sum-exp small enough to hold any precision.
+        top = values.amax(3, keepdim=True).to(torch.promote_types(values.dtype, torch.float32))
+        return Mask(values, labels, bounds, causal, top.where((top <= HIDING_BIAS) & top.isfinite(), 0))
+
+    @property
+    def depends_on_query(self) -> bool:
+        return self.causal or self.labels is not None or (self.values is not None and self.values.shape[2] > 1)
+
+    @property
+    def kind(self) -> Hashable:
+        """Masks of one kind need the same compiled kernels."""
+        values = None if self.values is None else (self.values.dtype, self.values.shape[2] > 1)
+        return values, self.labels is not None, self.causal
+
+    def allows_reordering(self, key_heads: int) -> bool:
+        return not self.depends_on_query and (self.values is None or self.values.shape[1] in (1, key_heads))
+
+    def real_keys(self, key_heads: int) -> Tensor | None:
+        """Bool (batch or 1, key heads or 1, keys), false for padding. None where the mask names no padding."""
+        if self.values is None or self.values.shape[2] > 1 or self.values.shape[1] not in (1, key_heads):
+            return None
+        row = self.values if self.floor is None else ~(self.values - self.floor <= HIDING_BIAS)
+        return row[:, :, 0]
+
+    def part(self, batch: slice, heads: slice) -> "Mask":
+        def cut(x: Tensor | None) -> Tensor | None:
+            if x is None:
+                return None
+            return x[batch if x.shape[0] > 1 else slice(None), heads if x.shape[1] > 1 else slice(None)]
+
+        return Mask(cut(self.values), cut(self.labels), cut(self.bounds), self.causal, cut(self.floor))
+
+    def reordered(self, order: Tensor, heads: int, has_gaps: bool) -> "Mask":
+        """A mask that allows reordering, for keys put in `order`. Empty slots are hidden."""
+        if self.values is None:
+            return Mask((order >= 0)[:, :, None]) if has_gaps else self
+        leading = torch.broadcast_shapes(order.shape[:2], self.values.shape[:2])
+        row = to_slots(self.values[:, :, 0].expand(*leading, -1), order)
+        if self.floor is not None:
+            row = row.masked_fill(order < 0, -torch.inf)
+        if row.shape[1] not in (1, heads):  # an order belongs to a key head, and a mask to a query head
+            row = row.repeat_interleave(heads // row.shape[1], 1)
+        return dataclasses.replace(self, values=row[:, :, None])
+
+    def block_states(self, queries: int, keys: int, block_size: tuple[int, int], device: torch.device) -> Tensor:
+        """SKIP, PARTIAL or WHOLE: uint8 (batch or 1, heads or 1, query blocks or 1, key blocks)."""
+        states = torch.full((1, 1, 1, cdiv(keys, block_size[1])), WHOLE, dtype=torch.uint8, device=device)
+        if keys % block_size[1]:
+            states[..., -1].fill_(PARTIAL)
+        if self.causal:
+            row, column = (torch.arange(count, device=device).view(1, 1, -1) for count in (queries, keys))
+            states = states.minimum(_rule_states(column, torch.zeros_like(row), row, block_size))
+        for rule in self._rules():
+            states = states.minimum(_rule_states(*rule, block_size))
+        if self.values is not None:
+            states = states.minimum(self._value_states(self.values, block_size))
+        return states
+
+    def _rules(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        if self.labels is not None and self.bounds is not None:
+            yield from zip(self.labels.unbind(2), self.bounds[..., ::2].unbind(3), self.bounds[..., 1::2].unbind(3))
+
+    def _value_states(self, values: Tensor, block_size: tuple[int, int]) -> Tensor:
+        low, high = (per_block(values, block_size[1], 3, reduce) for reduce in (torch.amin, torch.amax))
+        if self.floor is not None:
+            low, high = (low == 0) & (high == 0), ~(high - self.floor <= HIDING_BIAS)
+        return per_block(high, block_size[0], 2, torch.amax).byte() + per_block(low, block_size[0], 2, torch.amin)
+
+    def restrict(self, logits: Tensor, batch: Tensor, head: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        """Apply the mask to the logits of the pairs that the four index tensors name, once broadcast."""
+
+        def at(x: Tensor, last: Tensor) -> Tensor:
+            index = (batch, head, rows, last)
+            return x[tuple(i.clamp(max=n - 1) if n > 1 else i.new_zeros(()) for i, n in zip(index, x.shape))]
+
+        zero = columns.new_zeros(())
+        if self.values is not None and self.floor is not None:
+            logits = logits + at(self.values, columns) - at(self.floor, zero)
+        elif self.values is not None:
+            logits = logits.where(at(self.values, columns), -torch.inf)
+        for labels, least, greatest in self._rules():
+            label = at(labels[:, :, None], columns)
+            inside = (label >= at(least[..., None], zero)) & (label <= at(greatest[..., None], zero))
+            logits = logits.where(inside, -torch.inf)
+        return logits.where(columns <= rows, -torch.inf) if self.causal else logits
+
+    def for_sdpa(self, q: Tensor, k: Tensor) -> tuple[Tensor | None, bool]:
+        """SDPA's `attn_mask` and `is_causal`."""
+        parts = [] if self.values is None else [self.values if self.floor is None else self.values.to(q.dtype)]
+        for labels, least, greatest in self._rules():
+            parts.append((labels[:, :, None] >= least[..., None]) & (labels[:, :, None] <= greatest[..., None]))
+        if not parts:
+            return None, self.causal
+        if self.causal:
+            parts.append(q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril())
+        return functools.reduce(torch.logical_and, parts), False
+
+
+def _rule_states(labels: Tensor, least: Tensor, greatest: Tensor, block_size: tuple[int, int]) -> Tensor:
+    """From each block's extremes alone, so a block that hides every pair can still come out as PARTIAL."""
+    both = (torch.amin, torch.amax)
+    low, high = (per_block(labels, block_size[1], 2, reduce)[:, :, None] for reduce in both)
+    least_low, least_high, greatest_low, greatest_high = (
+        per_block(x, block_size[0], 2, reduce)[..., None] for x in (least, greatest) for reduce in both
+    )
+    some = (high >= least_low) & (low <= greatest_high)
+    return some.byte() + ((low >= least_high) & (high <= greatest_low))

@@ -1,0 +1,139 @@
+"""What an attention call is asked to do: the options, their checks, and the text that graphs store them as."""
+
+import dataclasses
+import json
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from .precision import PRECISIONS
+
+FORMAT = 1  # of the stored text; exported graphs hold it, so old formats must keep loading
+MAX_TOKENS = 2**21
+MAX_HEAD_SIZE = 256
+BREAK_EVEN_TOKENS = {"cpu": 4096, "cuda": 16384}  # docs/benchmarks.md has the measurement
+
+Span = tuple[int, int]
+Grid = tuple[int, int, int]
+TiledSpan = tuple[int, Grid, Grid]  # first token, grid, tile shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """Checked options, with the preset's values filled in. docs/api.md describes each."""
+
+    preset: str
+    target_error: float | None = None
+    keep: float | None = None
+    min_tokens: int | None = None
+    block_size: tuple[int, int] = (128, 128)
+    precision: str | None = None
+    protect: tuple[Span, ...] = ()
+    references: tuple[Span, ...] = ()
+    ref_keep: float | None = None
+    sticky_from: int | None = None
+    grid: Grid | None = None
+    grid_start: int | None = None
+    spans: tuple[TiledSpan, ...] = ()
+    replay: bool | None = None  # False runs the methods' Python on every call
+
+    # Marks that the library sets, and users do not.
+    trained: bool | None = None  # the selection is part of the model, so it holds in dense steps and layers too
+    with_lse: bool | None = None  # something reads the log-sum-exp, which SDPA would not give for a dense step
+
+    def shortest(self, device_type: str) -> int:
+        """Attention with fewer queries or keys than this stays dense."""
+        return BREAK_EVEN_TOKENS.get(device_type, 0) if self.min_tokens is None else self.min_tokens
+
+    def options(self) -> dict[str, Any]:
+        """What parses to these settings."""
+        return {key: value for key, value in vars(self).items() if value not in (None, ())}
+
+    def encode(self) -> str:
+        """Every value is written out, so a stored graph keeps its meaning if a preset's values change."""
+        return json.dumps({"format": FORMAT, **self.options()}, separators=(",", ":"))
+
+
+def checked(key: str, value: Any) -> Any:
+    """One option's value, in tuples and Python's own numbers, or a ValueError that names the key."""
+    if key not in _RULES:
+        known = ", ".join(name for name in _RULES if name not in _MARKS)
+        raise ValueError(f"unknown option {key!r}; attention takes {known}")
+    holds, wanted = _RULES[key]
+    value = _frozen(value)
+    if value is not None and not holds(value):
+        raise ValueError(f"option {key!r} must be {wanted}, not {value!r}")
+    return value
+
+
+def share_of(count: Any, share: float, round_up: bool = False) -> Any:
+    """`share` of an integer or an integer tensor, in integers: int(0.29 * 100) would be 28."""
+    unit = 10**9
+    return (count * round(share * unit) + (unit - 1 if round_up else 0)) // unit
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return tuple(_frozen(item) for item in value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):  # NumPy's too
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return value
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 0
+
+
+def _is_share(value: Any) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and 0 < value <= 1
+
+
+def _are_counts(value: Any, length: int) -> bool:
+    return isinstance(value, tuple) and len(value) == length and all(_is_count(item) for item in value)
+
+
+def _is_grid(value: Any) -> bool:
+    return _are_counts(value, 3) and min(value) > 0
+
+
+def _are_spans(value: Any) -> bool:
+    return isinstance(value, tuple) and all(_are_counts(span, 2) and span[0] <= span[1] for span in value)
+
+
+def _are_tiled_spans(value: Any) -> bool:
+    if not isinstance(value, tuple) or not value:
+        return False
+    end = 0
+    for span in value:
+        if not (isinstance(span, tuple) and len(span) == 3 and _is_count(span[0]) and span[0] >= end):
+            return False
+        if not (_is_grid(span[1]) and _is_grid(span[2]) and math.prod(span[2]) == 128):
+            return False
+        end = span[0] + math.prod(span[1])
+    return True
+
+
+_FLAG = (lambda value: isinstance(value, bool), "True or False")
+_SHARE = (_is_share, "a number in (0, 1]")
+_COUNT = (_is_count, "an integer from 0 up")
+_SPANS = (_are_spans, "a list of (start, end) token spans with 0 <= start <= end")
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "preset": (lambda value: isinstance(value, str), "a preset's name"),
+    "target_error": _SHARE,
+    "keep": _SHARE,
+    "min_tokens": _COUNT,
+    "block_size": (lambda value: _are_counts(value, 2) and set(value) <= {64, 128}, "(query, key), each 64 or 128"),
+    "precision": (lambda value: value in tuple(PRECISIONS), " or ".join(map(repr, PRECISIONS))),
+    "protect": _SPANS,
+    "references": _SPANS,
+    "ref_keep": _SHARE,
+    "sticky_from": _COUNT,
+    "grid": (_is_grid, "(frames, height, width) in tokens"),
+    "grid_start": _COUNT,
+    "spans": (_are_tiled_spans, "a list of (start, grid, tile shape) in order, apart, with 128 tokens to a tile"),
+    "replay": _FLAG,
+    "trained": _FLAG,
+    "with_lse": _FLAG,
+}
+_MARKS = ("trained", "with_lse")

@@ -1,0 +1,1 @@
+"""Finds attention in a graph, however it is written."""

@@ -1,0 +1,1 @@
+"""Takes apart what an attention is given: masks, biases, repeated heads and grids."""

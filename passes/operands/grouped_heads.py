@@ -1,0 +1,48 @@
+"""Finds the keys and values from before `repeat_kv` copied them for every query head."""
+
+from typing import Any
+
+from torch.fx import Node
+
+from sparse_compile.kernels.spec.shapes import same
+
+from .. import graph
+from ..graph import argument, name, value
+
+
+def unrepeated(key: Node, val: Node, reader: Node) -> tuple[Node, Node, list[Node]]:
+    """The two sources and the nodes that repeat them, or the inputs themselves.
+
+    A source is (batch, key heads, tokens, dim), or has one more dimension of size 1 after the heads.
+    """
+    found = _source(key), _source(val)
+    if not (found[0] and found[1]) or not same(value(found[0][-1]).shape[1], value(found[1][-1]).shape[1]):
+        return key, val, []
+    if any(graph.is_written(chain, chain[-2], reader) for chain in found):
+        return key, val, []
+    return found[0][-1], found[1][-1], found[0][:-1] + found[1][:-1]
+
+
+def _source(node: Any) -> list[Node]:
+    """The chain from `node` back to its source."""
+    chain, shape = [node], value(node).shape
+    if len(shape) != 4:
+        return []
+
+    def skip(*operations: str) -> bool:
+        found = name(chain[-1]) in operations and bool(chain[-1].args)
+        if found:
+            chain.append(chain[-1].args[0])
+        return found
+
+    skip("contiguous")
+    if name(last := chain[-1]) == "repeat_interleave":
+        by_count = isinstance(value(argument(last, 1, "repeats")), int)
+        return chain if by_count and argument(last, 2, "dim") in (1, -3) and skip("repeat_interleave") else []
+    if not skip("reshape", "view", "flatten", "unsafe_view"):
+        return []
+    skip("contiguous", "clone")
+    expanded = value(chain[-1]).shape
+    if len(expanded) != 5 or not same(shape, (expanded[0], expanded[1] * expanded[2], *expanded[3:])):
+        return []
+    return chain if skip("expand") and same(value(chain[-1]).shape, (*expanded[:2], 1, *expanded[3:])) else []

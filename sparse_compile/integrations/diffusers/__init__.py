@@ -1,0 +1,1 @@
+"""Follows the pipelines of diffusers."""

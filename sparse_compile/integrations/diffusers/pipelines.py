@@ -1,0 +1,155 @@
+"""Compiles a diffusers pipeline's transformers in place, and follows its steps from outside the compiled code."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from sparse_compile.backend import idle_reasons, warn_of_nothing_rewritten
+from sparse_compile.integrations.diffusers.clock import Clock
+from sparse_compile.integrations.diffusers.layouts import find_layout
+from sparse_compile.kernels import private
+from sparse_compile.kernels.methods import method_of
+from sparse_compile.kernels.runtime import steps
+from sparse_compile.kernels.spec.layout import Layout
+from sparse_compile.options import parse_options
+from sparse_compile.passes.site import matches
+from sparse_compile.schedule import Run
+
+Pipeline = TypeVar("Pipeline")
+
+RECOMPILES = 64  # past Dynamo's own limit of 8, a block would silently run dense
+
+
+def compile_pipeline(
+    pipe: Pipeline,
+    dense_steps: float = 1,
+    *,
+    dense_last_steps: float = 0,
+    dense_layers: Iterable[int] = (),
+    refresh_steps: int = 4,
+    **options: Any,
+) -> Pipeline:
+    """Compile the pipeline's transformers with the backend, and return it. `restore_pipeline` undoes this.
+
+    The first arguments are those of `Steps`. `dense_layers` counts a transformer's main blocks, from the end if
+    negative. The options are the backend's.
+    """
+    schedule = {"dense_steps": dense_steps, "dense_last_steps": dense_last_steps, "refresh_steps": refresh_steps}
+    clock, layers = Clock(pipe, schedule), tuple(dense_layers)
+    if parse_options(options).inductor.get("triton.cudagraphs"):
+        raise ValueError("option 'mode' must not use CUDA graphs, whose replays cannot follow the steps")
+    if not (models := _transformers(pipe)):
+        raise TypeError(f"compile_pipeline needs a diffusers pipeline with a transformer, not a {type(pipe).__name__}")
+    if any(private.unwrapped(model) is not model for model in models):  # its compiled code would never call ours
+        raise ValueError("a transformer is wrapped by torch.compile: give the pipeline its `_orig_mod` back first")
+    runners = [_Runner(model, clock, layers, options) for model in models]  # each checks before any is installed
+    restore_pipeline(pipe)
+    for runner in runners:
+        runner.install()
+    return pipe
+
+
+def restore_pipeline(pipe: Pipeline) -> Pipeline:
+    """Put back the transformers as they were before `compile_pipeline`."""
+    for model in _transformers(pipe):
+        if isinstance(runner := private.compiled_call(model), _Runner):
+            runner.remove()
+    return pipe
+
+
+def _transformers(pipe: Any) -> list[nn.Module]:
+    parts = getattr(pipe, "components", {}).items()
+    found = [part for name, part in parts if name.startswith(("transformer", "unet")) and isinstance(part, nn.Module)]
+    return list(dict.fromkeys(found))
+
+
+class _Runner:
+    """Stands in for one transformer's call, in the place where `Module.compile` puts its own."""
+
+    def __init__(self, model: nn.Module, clock: Clock, dense_layers: tuple[int, ...], options: dict[str, Any]) -> None:
+        self.model, self.clock, self.rewriter = model, clock, parse_options(options).rewriter
+        # A block's graph does not know the block's path, so modules are chosen when the op runs.
+        self.options = {key: given for key, given in options.items() if key not in ("include", "exclude")}
+        self.blocks = _repeated_blocks(model) or {"": model}
+        self.signature = inspect.signature(type(model).forward)
+        self.compiled: dict[nn.Module, Callable[..., Any]] = {}
+        self.grid_options: dict[str, Any] | None = None
+        self.replaced: dict[nn.Module, Any] = {}
+        self.has_run = False
+
+        lists = [(name, part) for name, part in model.named_children() if isinstance(part, nn.ModuleList)]
+        layers = [f"{name}.{number}" for name, part in lists if "block" in name for number in range(len(part))]
+        if not all(isinstance(layer, int) and -len(layers) <= layer < len(layers) for layer in dense_layers):
+            raise ValueError(f"'dense_layers' must be numbers of the model's {len(layers)} blocks, not {dense_layers}")
+        self.dense_layers = [layers[layer] for layer in dense_layers]
+
+    def install(self) -> None:
+        self.replaced = {module: private.compiled_call(module) for module in (self.model, *self.blocks.values())}
+        for path, block in self.blocks.items():
+            private.set_compiled_call(block, functools.partial(self._run_block, path, block))
+        private.set_compiled_call(self.model, self)
+
+    def remove(self) -> None:
+        for module, call in self.replaced.items():
+            private.set_compiled_call(module, call)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self.signature.bind(self.model, *args, **kwargs).arguments
+        layout = find_layout(self.model, inputs)
+        self._compile(layout)
+        reasons: list[str] = []
+        with self.clock.tick(inputs), private.recompile_limit(RECOMPILES):
+            step = steps.current.get()
+            assert isinstance(step, Run)
+            step.layer_reason = self._layer_reason
+            if layout:
+                step.overrides = {layout.tokens: self._spans(layout)}
+            token = idle_reasons.set(reasons)
+            try:
+                result = self.compiled.get(self.model, private.eager_call(self.model))(*args, **kwargs)
+            finally:
+                idle_reasons.reset(token)
+        if not step.saw_attention and not self.has_run:
+            warn_of_nothing_rewritten(reasons)
+        self.has_run = True
+        return result
+
+    def _run_block(self, path: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(step := steps.current.get(), Run):
+            step.block = path
+        return self.compiled.get(block, private.eager_call(block))(*args, **kwargs)
+
+    def _compile(self, layout: Layout | None) -> None:
+        """A grid shapes the pattern, so it is part of the graph. Spans are not."""
+        settings, grid_options = self.rewriter.settings, {}
+        if layout and method_of(settings).needs_grid and not (settings.grid or settings.spans):
+            grid_options = {"grid": layout.grid, "grid_start": layout.grid_start}
+        if grid_options != self.grid_options:
+            options: Any = self.options | grid_options
+            compiler = torch.compile(backend="sparse_attn", options=options)
+            self.compiled = {block: compiler(private.eager_call(block)) for block in self.blocks.values()}
+            self.grid_options = grid_options
+
+    def _spans(self, layout: Layout) -> dict[str, Any]:
+        found = method_of(self.rewriter.settings).layout_options(layout)
+        return {key: x for key, x in found.items() if self.options.get(key) is None and not key.startswith("grid")}
+
+    def _layer_reason(self, path: str) -> str | None:
+        if matches(path, self.dense_layers):
+            return "its block is one of dense_layers"
+        return self.rewriter.deselected(path)
+
+
+def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost modules of the classes that the model says it repeats."""
+    kinds = set(getattr(model, "_repeated_blocks", None) or ())
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        is_repeated = any(kind.__name__ in kinds for kind in type(module).__mro__)
+        if is_repeated and not any(path.startswith(f"{outer}.") for outer in found):
+            found[path] = module
+    return found

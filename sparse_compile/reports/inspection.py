@@ -1,0 +1,83 @@
+"""Runs the pass without Inductor, and reports what it did."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from sparse_compile.kernels import private
+from sparse_compile.options import parse_options
+from sparse_compile.passes.site import Site
+from sparse_compile.reports.escapes import EscapeWatcher
+from sparse_compile.reports.tables import format_table
+
+Program = TypeVar("Program", GraphModule, ExportedProgram)
+
+
+@dataclasses.dataclass
+class Report:
+    sites: list[Site] = dataclasses.field(default_factory=list)
+
+    def __str__(self) -> str:
+        if not self.sites:
+            return "No attention was found."
+        rows = [(site.module or "(top level)", site.shape, _outcome(site)) for site in self.sites]
+        table = format_table(("module", "batch x heads x queries x keys x dim", "outcome"), rows)
+        return f"{table}\n{sum(site.rewritten for site in self.sites)} of {len(self.sites)} rewritten"
+
+
+def _outcome(site: Site) -> str:
+    if not site.rewritten:
+        return f"dense: {site.reason}"
+    return f"sparse when {site.condition}" if site.condition else "sparse"
+
+
+def rewrite(graph_module: Program, **options: Any) -> Program:
+    """Rewrite a graph module or an exported program in place, and return it.
+
+    The graph module's `meta["sparse_attn"]` then holds the report.
+    """
+    module = graph_module.graph_module if isinstance(graph_module, ExportedProgram) else graph_module
+    if not isinstance(module, GraphModule):
+        raise TypeError(f"rewrite takes a GraphModule or an ExportedProgram, not a {type(module).__name__}")
+    module.meta["sparse_attn"] = Report(parse_options(options).rewriter.run(module))
+    return graph_module
+
+
+def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
+    """A function that runs the model once and reports on each attention. Like Dynamo's, it resets Dynamo."""
+    rewriter, model = parse_options(options).rewriter, private.unwrapped(model)
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        report = Report()
+
+        def backend(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+            report.sites += rewriter.run(graph, example_inputs)
+            return EscapeWatcher.unwatched(graph.forward)
+
+        with fresh_dynamo(), EscapeWatcher(model, report.sites):
+            torch.compile(model, backend=backend)(*args, **kwargs)
+        return report
+
+    return run
+
+
+@contextlib.contextmanager
+def rewriting(**options: Any) -> Iterator[None]:
+    """Inside this block `torch._dynamo.explain`, which calls no backend, shows the rewritten graphs."""
+    with private.before_explaining(parse_options(options).rewriter.run):
+        yield
+
+
+@contextlib.contextmanager
+def fresh_dynamo() -> Iterator[None]:
+    """Every configuration counts towards Dynamo's recompile limit, past which a model silently runs eagerly."""
+    torch.compiler.reset()
+    try:
+        yield
+    finally:
+        torch.compiler.reset()

@@ -1,0 +1,78 @@
+"""Calls models on one set of inputs, for their outputs, time and peak memory."""
+
+import copy
+import dataclasses
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_compile.kernels.private import tree_leaves
+
+TIMED_SECONDS = 1.0
+FEWEST_RUNS, MOST_RUNS = 3, 20
+
+
+class Trial:
+    """Calls models on copies of the inputs, which a cache among them would otherwise change, and with one seed."""
+
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.inputs = args, kwargs
+        weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+        self.gpu = next((x.device for x in itertools.chain(_tensors(self.inputs), weights) if x.is_cuda), None)
+
+    def fresh_inputs(self) -> Any:
+        return copy.deepcopy(self.inputs, {id(x): x.detach().clone() for x in _tensors(self.inputs)})
+
+    def call(self, model: Callable[..., Any], inputs: Any = None) -> Any:
+        args, kwargs = inputs or self.fresh_inputs()
+        with torch.random.fork_rng([self.gpu] if self.gpu else []):
+            return model(*args, **kwargs)
+
+    def outputs(self, model: Callable[..., Any]) -> list[Tensor]:
+        """The floating-point ones, on the CPU."""
+        return [x.cpu().clone() for x in _tensors(self.call(model)) if x.is_floating_point()]
+
+    def median_seconds(self, model: Callable[..., Any]) -> float:
+        times: list[float] = []
+        while len(times) < FEWEST_RUNS or (sum(times) < TIMED_SECONDS and len(times) < MOST_RUNS):
+            times.append(self._seconds(model))
+        return statistics.median(times)
+
+    def _seconds(self, model: Callable[..., Any]) -> float:
+        args, kwargs = self.fresh_inputs()
+        with torch.random.fork_rng([self.gpu] if self.gpu else []):
+            start = self._now()
+            model(*args, **kwargs)
+            return self._now() - start
+
+    def _now(self) -> float:
+        if self.gpu:
+            torch.cuda.synchronize(self.gpu)
+        return time.perf_counter()
+
+    def peak_memory(self, model: Callable[..., Any]) -> int:
+        inputs = self.fresh_inputs()
+        if self.gpu:
+            torch.cuda.reset_peak_memory_stats(self.gpu)
+            before = torch.cuda.memory_allocated(self.gpu)
+            self.call(model, inputs)
+            return torch.cuda.max_memory_allocated(self.gpu) - before
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:  # the CPU allocator keeps no peak
+            self.call(model, inputs)
+        events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+        return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    found = []
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif dataclasses.is_dataclass(leaf):
+            found += _tensors([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+    return found
