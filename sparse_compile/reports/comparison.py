@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import method_of
 from sparse_compile.kernels.runtime.records import Call, record
 from sparse_compile.options import parse_options
