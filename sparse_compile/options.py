@@ -1,11 +1,18 @@
 """Splits a user's options among the kernels, the pass and Inductor."""
 
-from collections.abc import Mapping
+import difflib
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import parse
 from sparse_compile.passes.rewrite import Rewriter
+from sparse_compile.passes.site import matches
+
+
+class UnmatchedGlobWarning(UserWarning):
+    """A glob of `include` or `exclude` names no module."""
 
 
 class Options(NamedTuple):
@@ -25,6 +32,26 @@ def with_preset(preset: str, options: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("preset") not in (None, preset):
         raise ValueError(f"option 'preset' is always {preset!r} here, not {options['preset']!r}")
     return {**options, "preset": preset}
+
+
+def warn_of_unmatched_globs(rewriter: Rewriter, paths: Iterable[str]) -> None:
+    """`paths` are those of the model's `named_modules()`."""
+    known = list(dict.fromkeys(paths))
+    for key, globs in (("include", rewriter.include or ()), ("exclude", rewriter.exclude)):
+        for glob in globs:
+            if not any(matches(path, [glob]) for path in known):
+                near = ", ".join(map(repr, _near_globs(glob, known)))
+                advice = f"Did you mean {near}?" if near else "Paths are those of named_modules()."
+                message = f"sparse_attn: the glob {glob!r} of the option {key!r} names no module. {advice}"
+                warnings.warn(message, UnmatchedGlobWarning, stacklevel=3)
+
+
+def _near_globs(glob: str, paths: list[str]) -> list[str]:
+    """Among the paths themselves, and the globs that name one of them in every layer."""
+    nested = [path.split(".") for path in paths if "." in path]
+    by_name = [f"*.{parts[-1]}" for parts in nested if not parts[-1].isdigit()]
+    by_layer = [".".join("*" if part.isdigit() else part for part in parts) for parts in nested]
+    return difflib.get_close_matches(glob, list(dict.fromkeys([*filter(None, paths), *by_name, *by_layer])), cutoff=0.5)
 
 
 def _globs(key: str, given: Any) -> tuple[str, ...] | None:
