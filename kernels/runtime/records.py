@@ -1,4 +1,4 @@
-"""The log of attention calls. The ops look for one when they run, so recording needs no recompile."""
+"""Tells the open records and the running tally of each call. The ops look for them when they run: no recompile."""
 
 import contextlib
 import dataclasses
@@ -9,38 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.pattern import PARTIAL, WHOLE
+from ..spec.pattern import PARTIAL, SKIP, WHOLE
+from ..spec.problem import Problem
 from ..spec.request import Plan, Request
-from . import measure
+from . import measure, steps, tally
+from .calls import Call, table
 
 MAP_SIZE = 96
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """One attention call. The per-head tensors are (batch, heads), on the CPU, and None for a dense call."""
-
-    module: str
-    sparse: bool
-    density: float = 1.0  # the share of visible query-key pairs that were computed exactly
-    estimated_error: float = 0.0  # the mean over heads of the relative L2 error on sampled rows
-    reason: str | None = None  # why the call was dense
-    path: str | None = None  # "hopper", "portable" or "plain"
-    head_density: Tensor | None = dataclasses.field(default=None, repr=False)
-    head_estimated_error: Tensor | None = dataclasses.field(default=None, repr=False)
-    head_error: Tensor | None = dataclasses.field(default=None, repr=False)  # against dense, with `verify`
-    kept_map: Tensor | None = dataclasses.field(default=None, repr=False)  # of the first head, with `verify`
-
-    @property
-    def error(self) -> float | None:
-        """The mean of `head_error`."""
-        return 0.0 if not self.sparse else None if self.head_error is None else float(self.head_error.mean())
-
-
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Log:
     verify: bool = False
     calls: list[Call] = dataclasses.field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return table(self.calls)
 
 
 _logs: list[Log] = []  # shared by all threads: autograd recomputes checkpoints on its own
@@ -48,7 +32,7 @@ _logs: list[Log] = []  # shared by all threads: autograd recomputes checkpoints 
 
 @contextlib.contextmanager
 def record(verify: bool = False) -> Iterator[Log]:
-    """Log every sparse attention call made inside the block. `verify` also runs each densely, for its true error."""
+    """Log the calls that any thread makes during the block. `verify` runs each densely too, for its error."""
     log = Log(verify)
     _logs.append(log)
     try:
@@ -58,38 +42,69 @@ def record(verify: bool = False) -> Iterator[Log]:
 
 
 def add_dense(module: str, reason: str) -> None:
-    for log in _logs:
-        log.calls.append(Call(module, sparse=False, reason=reason))
+    if (counter := tally.current.get()) or _logs:
+        call = Call(module, sparse=False, reason=reason, step=_step())
+        for log in _logs:
+            log.calls.append(call)
+        if counter:
+            counter.add(call)
 
 
 def start(module: str) -> "Recorder | None":
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing() if _logs else False
-    return Recorder(module) if _logs and not capturing else None
+    """Notes a sparse call. One that nobody wants measured gets no recorder, and so can be replayed."""
+    counter = tally.current.get()
+    if not (counter or _logs) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        return None
+    if counter and not _logs and not counter.is_due(module):
+        counter.add_sparse(module, _step())
+        return None
+    return Recorder(module, list(_logs), counter)
+
+
+def _step() -> int | None:
+    return getattr(steps.current.get(), "index", None)
 
 
 class Recorder:
-    """Collects the chunks of one call."""
+    """Collects the chunks of one call. For a tally alone, it never waits for the card."""
 
-    def __init__(self, module: str) -> None:
-        self.module, self.path = module, ""
+    def __init__(self, module: str, logs: list[Log], counter: tally.Tally | None) -> None:
+        self.module, self.logs, self.counter, self.path = module, logs, counter, ""
+        self.verify = any(log.verify for log in logs)
         self.parts: list[tuple[Tensor, Tensor, Tensor]] = []
         self.first_head: Any = None  # its pattern
 
     def add(self, request: Request, plan: Plan, path: str, out: Tensor) -> None:
-        self.path = path
-        self.parts.append((*measure.count_pairs(plan.problem), measure.sampled_error(request, out)))
-        if self.first_head is None:
-            self.first_head = plan.problem.blocks[0, :1].clone()
+        self.path, problem = path, plan.problem
+        count = _count_blocks if problem.mask.depends_on_query and not self.logs else measure.count_pairs
+        self.parts.append((*count(problem), measure.sampled_error(request, out)))
+        if self.verify and self.first_head is None:
+            self.first_head = problem.blocks[0, :1].clone()
 
     def finish(self, dense: Callable[[], Tensor], out: Tensor) -> None:
-        exact, visible, error = (
-            torch.cat([x.flatten() for x in xs]).view(out.shape[:2]).cpu() for xs in zip(*self.parts)
-        )
-        density, head_density = (exact.sum() / visible.sum()).nan_to_num(1), (exact / visible).nan_to_num(1).float()
-        call = Call(self.module, True, float(density), float(error.mean()), None, self.path, head_density, error)
-        if any(log.verify for log in _logs):
-            kept = ((self.first_head == WHOLE) | (self.first_head == PARTIAL)).float()
+        exact, visible, error = (torch.cat([x.flatten() for x in xs]).view(out.shape[:2]) for xs in zip(*self.parts))
+        figures = torch.stack([(exact.sum() / visible.sum()).nan_to_num(1), error.mean().double()])
+        if self.counter:
+            self.counter.add_sparse(self.module, _step(), figures)
+        if not self.logs:
+            return
+        (density, mean_error), head_density = figures.tolist(), (exact / visible).nan_to_num(1).float().cpu()
+        call = Call(self.module, True, density, mean_error, None, self.path, head_density, error.cpu(), step=_step())
+        if self.verify:
+            kept = _is_exact(self.first_head).float()
             kept = F.adaptive_avg_pool2d(kept, [min(MAP_SIZE, size) for size in kept.shape[1:]])[0]  # type: ignore
             call = dataclasses.replace(call, head_error=measure.head_error(out, dense()).cpu(), kept_map=kept.cpu())
-        for log in _logs:
+        for log in self.logs:
             log.calls.append(call)
+
+
+def _is_exact(blocks: Tensor) -> Tensor:
+    return (blocks == WHOLE) | (blocks == PARTIAL)
+
+
+def _count_blocks(problem: Problem) -> tuple[Tensor, Tensor]:
+    """`measure.count_pairs` in whole blocks. To look inside the partial ones, that waits for the card."""
+    blocks = problem.blocks
+    states = problem.mask.block_states(problem.query_slots, problem.k.shape[2], problem.block_size, blocks.device)
+    visible = (states != SKIP).expand_as(blocks)
+    return (_is_exact(blocks) & visible).sum((2, 3)).double(), visible.sum((2, 3)).double()

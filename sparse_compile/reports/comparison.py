@@ -12,10 +12,10 @@ from torch import Tensor
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import method_of
 from sparse_compile.kernels.runtime.records import Call, record
+from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.options import parse_options
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.inspection import explain, fresh_dynamo
-from sparse_compile.reports.tables import format_table
 from sparse_compile.reports.trial import Trial
 
 

@@ -10,10 +10,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from sparse_compile.kernels import private
+from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.options import parse_options
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.escapes import EscapeWatcher
-from sparse_compile.reports.tables import format_table
 
 Program = TypeVar("Program", GraphModule, ExportedProgram)
 

@@ -1,0 +1,94 @@
+"""How a record prints, and the tally that a generation keeps."""
+
+import math
+import threading
+
+import pytest
+import torch
+from reference import clustered
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import sparse_compile as sc
+from sparse_compile.kernels.runtime import records, replay
+from sparse_compile.kernels.runtime.calls import Call
+from sparse_compile.kernels.runtime.tally import Tally
+
+SPARSE = {"preset": "sla", "keep": 0.25, "block_size": (64, 64), "min_tokens": 256}
+
+
+def test_a_record_prints_as_a_table_by_layer():
+    dense = [Call("blocks.0", False, reason=f"step {step} is dense") for step in (0, 1, 1, 2)]
+    sparse = [Call("blocks.0", True, 0.2, 0.01), Call("", True, 0.6, 0.05), Call("blocks.0", True, 0.4, 0.03)]
+    assert str(records.Log(calls=dense + sparse)).splitlines() == [
+        "layer        calls  sparse  density  estimated error  dense because",
+        "-----------  -----  ------  -------  ---------------  --------------------------------------------",
+        "blocks.0     6      2       0.300    0.0200           step 1 is dense; step 0 is dense; and 1 more",
+        "(top level)  1      1       0.600    0.0500",
+        "3 of 7 attention calls (43%) were sparse, with density 0.400 and estimated error 0.0300",
+    ]
+    assert str(records.Log(calls=dense)).endswith("(0%) were sparse; the commonest reason: step 1 is dense")
+    assert str(records.Log()) == "no attention call was recorded"
+
+
+def test_a_call_knows_its_step():
+    tensors, steps = clustered(1, 1, 512, 16), sc.Steps(3, dense_steps=1)
+    with sc.record(verify=True) as log:
+        for index in range(3):
+            with steps.step(index):
+                sc.attention(*tensors, min_tokens=0, keep=0.5)
+        sc.attention(*tensors, **SPARSE)
+    assert [(call.step, call.sparse) for call in log.calls] == [(0, False), (1, True), (2, True), (None, True)]
+    assert "true error" in str(log)
+
+
+def test_a_tally_measures_a_sample_and_leaves_the_rest_their_replay(device, monkeypatch):
+    tensors, tally, replayed, call = device.put(*clustered(1, 1, 512, 64)), Tally(every=3), [], replay.call
+    with sc.record() as log:
+        sc.attention(*tensors, **SPARSE)
+    monkeypatch.setattr(replay, "call", lambda *given: replayed.append(None) or call(*given))
+    with tally.counting():
+        for _ in range(7):
+            sc.attention(*tensors, **SPARSE)
+        sc.attention(*tensors, min_tokens=513)
+        other = threading.Thread(target=sc.attention, args=tensors, kwargs=SPARSE)
+        other.start()
+        other.join()
+    sc.attention(*tensors, **SPARSE)
+
+    *sparse, dense = tally.read()
+    assert [call.measured for call in sparse] == [True, False, False, True, False, False, True]
+    assert len(replayed) == 4 + 2 and math.isnan(sparse[1].density) and "short" in dense.reason
+    assert (sparse[3].density, sparse[3].estimated_error) == pytest.approx((0.25, log.calls[0].estimated_error))
+    assert tally.summary().startswith("7 of 8 attention calls (88%) were sparse, with density 0.250")
+    assert tally.summary().endswith("(means over a sample of 3)")
+
+
+def test_layers_take_turns_to_be_measured():
+    tally = Tally(every=3)
+    assert [[layer for layer in "abcd" if tally.is_due(layer)] for _ in range(3)] == [["a", "d"], ["c"], ["b"]]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_tally_reads_no_tensor_until_it_is_read(causal, monkeypatch):
+    class NoReads(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(func.tags) or (
+                func is torch.ops.aten.index.Tensor and all(i is None or i.dtype != torch.bool for i in args[1])
+            )
+            return func(*args, **(kwargs or {}))
+
+    for name in ("add", "finish"):
+        monkeypatch.setattr(records.Recorder, name, _under(NoReads, getattr(records.Recorder, name)))
+    with monkeypatch.context() as patch, (tally := Tally()).counting():
+        for name in ("cpu", "tolist"):
+            patch.setattr(torch.Tensor, name, None)
+        sc.attention(*clustered(1, 2, 512, 16), is_causal=causal, **SPARSE | {"keep": 1.0})
+    assert [(call.density, round(call.estimated_error, 4)) for call in tally.read()] == [(1.0, 0.0)]
+
+
+def _under(mode, function):
+    def run(*args):
+        with mode():
+            return function(*args)
+
+    return run
