@@ -2,6 +2,7 @@
 
 import math
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -77,18 +78,15 @@ def test_a_tally_reads_no_tensor_until_it_is_read(causal, monkeypatch):
             )
             return func(*args, **(kwargs or {}))
 
+    def watched(method):
+        def run(*args):
+            with NoReads(), mock.patch.multiple(torch.Tensor, cpu=None, tolist=None):
+                return method(*args)
+
+        return run
+
     for name in ("add", "finish"):
-        monkeypatch.setattr(records.Recorder, name, _under(NoReads, getattr(records.Recorder, name)))
-    with monkeypatch.context() as patch, (tally := Tally()).counting():
-        for name in ("cpu", "tolist"):
-            patch.setattr(torch.Tensor, name, None)
+        monkeypatch.setattr(records.Recorder, name, watched(getattr(records.Recorder, name)))
+    with (tally := Tally()).counting():
         sc.attention(*clustered(1, 2, 512, 16), is_causal=causal, **SPARSE | {"keep": 1.0})
     assert [(call.density, round(call.estimated_error, 4)) for call in tally.read()] == [(1.0, 0.0)]
-
-
-def _under(mode, function):
-    def run(*args):
-        with mode():
-            return function(*args)
-
-    return run
