@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparse_compile as sc
 from sparse_compile.kernels.runtime import records, replay
-from sparse_compile.kernels.runtime.calls import Call
+from sparse_compile.kernels.runtime.calls import Call, mean_density
 from sparse_compile.kernels.runtime.tally import Tally
 
 SPARSE = {"preset": "sla", "keep": 0.25, "block_size": (64, 64), "min_tokens": 256}
@@ -62,6 +62,21 @@ def test_a_tally_measures_a_sample_and_leaves_the_rest_their_replay(device, monk
     assert (sparse[3].density, sparse[3].estimated_error) == pytest.approx((0.25, log.calls[0].estimated_error))
     assert tally.summary().startswith("7 of 8 attention calls (88%) were sparse, with density 0.250")
     assert tally.summary().endswith("(means over a sample of 3)")
+
+
+def test_tallies_nest_and_one_may_measure_the_density_alone(monkeypatch):
+    tensors, outer, inner = clustered(1, 1, 512, 16), Tally(every=1, errors=False), Tally(every=2)
+    sampled = mock.Mock(wraps=records.measure.sampled_error)
+    monkeypatch.setattr(records.measure, "sampled_error", sampled)
+    with outer.counting(), inner.counting(), outer.counting():
+        sc.attention(*tensors, **SPARSE)
+        sc.attention(*tensors, **SPARSE)
+        sc.attention(*tensors, dropout_p=0.5, **SPARSE)
+        sc.attention(*tensors, min_tokens=513)
+        sc.attention(tensors[0][:, :, :1], *tensors[1:])
+    assert [call.measured for call in inner.read()[:2]] == [True, False] and sampled.call_count == 1
+    assert outer.summary() == "2 of 5 attention calls (40%) were sparse, with density 0.250"
+    assert mean_density(outer.read()) == (0.25 + 0.25 + 1) / 3
 
 
 def test_layers_take_turns_to_be_measured():

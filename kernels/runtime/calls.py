@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 
@@ -34,6 +35,16 @@ class Call:
         """The mean of `head_error`."""
         return 0.0 if not self.sparse else None if self.head_error is None else float(self.head_error.mean())
 
+    @property
+    def is_short(self) -> bool:
+        """Whether its length kept it dense, as that of a cross-attention to text does."""
+        return any(words in (self.reason or "") for words in ("fewer than min_tokens", "there is one query"))
+
+
+def mean_density(calls: Iterable[Call]) -> float:
+    """Over the calls that were long enough to go sparse, with the dense ones counted as 1."""
+    return statistics.fmean([call.density for call in calls if not call.is_short] or [1.0])
+
 
 def by_layer(calls: Iterable[Call]) -> dict[str, list[Call]]:
     layers = collections.defaultdict(list)
@@ -57,7 +68,8 @@ def summary(calls: Sequence[Call]) -> str:
         return f"{line}; the commonest reason: {reasons(calls)[0][0]}"
     density, error, _ = _means(measured)
     sample = f" (means over a sample of {len(measured):,})" if len(measured) < sparse else ""
-    return f"{line}, with density {density} and estimated error {error}{sample}"
+    figures = " and ".join(f"{name} {x}" for name, x in (("density", density), ("estimated error", error)) if x)
+    return f"{line}, with {figures}{sample}" if figures else line
 
 
 def table(calls: Sequence[Call]) -> str:
@@ -80,7 +92,7 @@ def _means(calls: Sequence[Call]) -> tuple[str, str, str]:
     """The density, the estimated error and the true error. Each is empty where it is not known."""
 
     def mean(values: Iterable[float | None], digits: int) -> str:
-        known = [value for value in values if value is not None]
+        known = [value for value in values if value is not None and not math.isnan(value)]
         return f"{statistics.fmean(known):.{digits}f}" if known else ""
 
     density, estimated = mean((call.density for call in calls), 3), mean((call.estimated_error for call in calls), 4)

@@ -1,4 +1,4 @@
-"""Tells the open records and the running tally of each call. The ops look for them when they run: no recompile."""
+"""Tells the open records and the running tallies of each call. The ops look for them when they run: no recompile."""
 
 import contextlib
 import dataclasses
@@ -42,23 +42,24 @@ def record(verify: bool = False) -> Iterator[Log]:
 
 
 def add_dense(module: str, reason: str) -> None:
-    if (counter := tally.current.get()) or _logs:
+    if (tallies := tally.current.get()) or _logs:
         call = Call(module, sparse=False, reason=reason, step=_step())
         for log in _logs:
             log.calls.append(call)
-        if counter:
+        for counter in tallies:
             counter.add(call)
 
 
 def start(module: str) -> "Recorder | None":
     """Notes a sparse call. One that nobody wants measured gets no recorder, and so can be replayed."""
-    counter = tally.current.get()
-    if not (counter or _logs) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    tallies = tally.current.get()
+    if not (tallies or _logs) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         return None
-    if counter and not _logs and not counter.is_due(module):
-        counter.add_sparse(module, _step())
-        return None
-    return Recorder(module, list(_logs), counter)
+    due = [counter for counter in tallies if counter.is_due(module) or _logs]
+    for counter in tallies:
+        if counter not in due:
+            counter.add_sparse(module, _step())
+    return Recorder(module, list(_logs), due) if due or _logs else None
 
 
 def _step() -> int | None:
@@ -68,8 +69,8 @@ def _step() -> int | None:
 class Recorder:
     """Collects the chunks of one call. For a tally alone, it never waits for the card."""
 
-    def __init__(self, module: str, logs: list[Log], counter: tally.Tally | None) -> None:
-        self.module, self.logs, self.counter, self.path = module, logs, counter, ""
+    def __init__(self, module: str, logs: list[Log], tallies: list[tally.Tally]) -> None:
+        self.module, self.logs, self.tallies, self.path = module, logs, tallies, ""
         self.verify = any(log.verify for log in logs)
         self.parts: list[tuple[Tensor, Tensor, Tensor]] = []
         self.first_head: Any = None  # its pattern
@@ -77,15 +78,17 @@ class Recorder:
     def add(self, request: Request, plan: Plan, path: str, out: Tensor) -> None:
         self.path, problem = path, plan.problem
         count = _count_blocks if problem.mask.depends_on_query and not self.logs else measure.count_pairs
-        self.parts.append((*count(problem), measure.sampled_error(request, out)))
+        wants_error = self.logs or any(counter.errors for counter in self.tallies)
+        error = measure.sampled_error(request, out) if wants_error else out.new_zeros(out.shape[:2])
+        self.parts.append((*count(problem), error))
         if self.verify and self.first_head is None:
             self.first_head = problem.blocks[0, :1].clone()
 
     def finish(self, dense: Callable[[], Tensor], out: Tensor) -> None:
         exact, visible, error = (torch.cat([x.flatten() for x in xs]).view(out.shape[:2]) for xs in zip(*self.parts))
         figures = torch.stack([(exact.sum() / visible.sum()).nan_to_num(1), error.mean().double()])
-        if self.counter:
-            self.counter.add_sparse(self.module, _step(), figures)
+        for counter in self.tallies:
+            counter.add_sparse(self.module, _step(), figures)
         if not self.logs:
             return
         (density, mean_error), head_density = figures.tolist(), (exact / visible).nan_to_num(1).float().cpu()

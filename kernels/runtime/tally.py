@@ -14,22 +14,25 @@ from torch import Tensor
 
 from .calls import Call, summary
 
-current: ContextVar["Tally | None"] = ContextVar("sparse_attn_tally", default=None)
+current: ContextVar[tuple["Tally", ...]] = ContextVar("sparse_attn_tallies", default=())
 
 
 class Tally:
-    """Measures one in `every` of each layer's sparse calls. An odd number takes both guidance branches in turn."""
+    """Measures one in `every` of each layer's sparse calls. An odd number takes both guidance branches in turn.
 
-    def __init__(self, every: int = 7) -> None:
-        self.every = every
+    Without `errors` it measures only the density, which costs far less.
+    """
+
+    def __init__(self, every: int = 7, errors: bool = True) -> None:
+        self.every, self.errors = every, errors
         self._calls: list[Call] = []
         self._figures: dict[int, Tensor] = {}  # the density and the error, by the call's place, still on the card
         self._turns: dict[str, int] = {}
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        """Count the calls that this thread makes inside the block. It can be entered again and again."""
-        token = current.set(self)
+        """Count the calls that this thread makes inside the block. It can be entered again, and inside another's."""
+        token = current.set(tuple(dict.fromkeys((*current.get(), self))))
         try:
             yield
         finally:
@@ -54,6 +57,7 @@ class Tally:
         calls = list(self._calls)
         for place, figures in list(self._figures.items()):
             density, error = figures.tolist()
+            error = error if self.errors else math.nan
             calls[place] = dataclasses.replace(calls[place], density=density, estimated_error=error, measured=True)
         return calls
 
