@@ -26,8 +26,16 @@ def applying(rule: Rule) -> Iterator[None]:
 
 def dense() -> contextlib.AbstractContextManager[None]:
     """Every call is dense, also a trained layer's and one that lists its own blocks."""
-    return applying(lambda settings: None)
+    return applying(_all_dense)
 
 
 def apply(settings: Settings) -> Settings | None:
     return rule(settings) if (rule := _rule.get()) else settings
+
+
+def is_dense() -> bool:
+    return _rule.get() is _all_dense
+
+
+def _all_dense(settings: Settings) -> None:
+    return None
