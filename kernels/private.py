@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -47,8 +47,28 @@ def without_modes() -> contextlib.AbstractContextManager[Any]:
     return _python_dispatch._disable_current_modes()
 
 
+# Ops and their schemas
+
+
+def is_op(op: Any) -> bool:
+    return isinstance(op, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+def op_name(op: Any) -> str:
+    """Such as "aten::add", and empty for a callable that is no op."""
+    return getattr(op, "overloadpacket", op)._qualified_op_name if is_op(op) else ""
+
+
 def schema(op: Any) -> Any:
-    return op._schema
+    return op.default._schema if isinstance(op, torch._ops.OpOverloadPacket) else op._schema
+
+
+def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of a call by its name, with the defaults filled in."""
+    parameters = schema(op).arguments
+    return (
+        {x.name: x.default_value for x in parameters} | {x.name: arg for x, arg in zip(parameters, args)} | {**kwargs}
+    )
 
 
 # Kernels
