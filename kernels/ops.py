@@ -40,6 +40,8 @@ def attention(
     """
     with _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid, prior) as request:
         out, lse = forward.empty_output(query, value)
+        if request.settings.auxiliary:
+            return out, lse, *forward.attend_to_all(request, out, lse)
         advice = steps.Advice(module, request.settings)
         if run := steps.current.get():
             if query.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -47,11 +49,11 @@ def attention(
             advice = run.advise(module, request.settings, query, key)
             request.settings, request.hints = advice.settings, advice.hints
         if forward.is_short(request):
-            reason = advice.reason or f"{min(query.shape[2], key.shape[2])} tokens are fewer than min_tokens"
+            short = f"{min(query.shape[2], key.shape[2])} tokens are fewer than min_tokens"
+            reason = request.settings.why_dense or advice.reason or short
             return out, lse, *forward.stay_dense(request, out, lse, advice.module, reason)
         if advice.reason and not request.settings.trained:
-            stay_dense = forward.stay_dense_with_lse if request.settings.with_lse else forward.stay_dense
-            return out, lse, *stay_dense(request, out, lse, advice.module, advice.reason)
+            return out, lse, *forward.stay_dense(request, out, lse, advice.module, advice.reason)
         return out, lse, *forward.forward(request, out, lse, advice.module, advice.slot if prior is None else None)
 
 

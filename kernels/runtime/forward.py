@@ -38,18 +38,26 @@ def dense(request: Request) -> Tensor:
 
 
 def stay_dense(request: Request, out: Tensor, lse: Tensor, module: str, reason: str) -> tuple[Tensor, Tensor]:
-    """Fills `out` through SDPA, which gives no log-sum-exp: +inf stands for that."""
+    """Fills `out` through SDPA unless the log-sum-exp is needed. SDPA gives none, and +inf stands for that."""
+    records.add_dense(module, reason)
+    if request.settings.with_lse:
+        return attend_to_all(request, out, lse)
     out.copy_(dense(request))
     lse.fill_(torch.inf)
-    records.add_dense(module, reason)
     return _blank_results(request)
 
 
-def stay_dense_with_lse(request: Request, out: Tensor, lse: Tensor, module: str, reason: str) -> tuple[Tensor, Tensor]:
-    """The same through our kernels, as a plan that keeps every block, which the backward pass takes as any other."""
+def attend_to_all(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Dense attention through our kernels, as a plan that the backward pass takes as any other."""
+    if not request.q.numel() or not request.k.numel():
+        out.zero_()
+        lse.fill_(-torch.inf)
+        return _blank_results(request)
+    if is_short(request):  # too short, perhaps, for the method's own form
+        dispatch.forward(request.whole(), out, lse)
+        return _blank_results(request)
     plan = method_of(request.settings).plan_dense(request)
     dispatch.forward(plan.problem, out, lse)
-    records.add_dense(module, reason)
     return plan.problem.blocks, _saved(request, plan)
 
 
@@ -88,9 +96,7 @@ def forward(request: Request, out: Tensor, lse: Tensor, module: str, slot: Slot 
 def forward_listed(request: Request, index: Tensor, counts: Tensor | None, out: Tensor, lse: Tensor) -> Tensor:
     """The same for a caller's lists of blocks. Returns the pattern."""
     if not request.q.numel() or not request.k.numel():
-        out.zero_()
-        lse.fill_(-torch.inf)
-        return _blank_results(request)[0]
+        return attend_to_all(request, out, lse)[0]
     recorder = records.start("")
 
     def attend(recorder: Recorder | None = None) -> Tensors:

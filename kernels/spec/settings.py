@@ -41,6 +41,8 @@ class Settings:
     # Marks that the library sets, and users do not.
     trained: bool | None = None  # the selection is part of the model, so it holds in dense steps and layers too
     with_lse: bool | None = None  # something reads the log-sum-exp, which SDPA would not give for a dense step
+    why_dense: str | None = None  # the reason to record for a short call, which is in the op for its log-sum-exp
+    auxiliary: bool | None = None  # the exact remainder of another call, which neither steps nor records hear of
 
     def shortest(self, device_type: str) -> int:
         """Attention with fewer queries or keys than this stays dense."""
@@ -135,5 +137,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "replay": _FLAG,
     "trained": _FLAG,
     "with_lse": _FLAG,
+    "why_dense": (lambda value: isinstance(value, str), "text"),
+    "auxiliary": _FLAG,
 }
-_MARKS = ("trained", "with_lse")
+_MARKS = ("trained", "with_lse", "why_dense", "auxiliary")
