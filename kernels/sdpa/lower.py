@@ -10,7 +10,12 @@ from .. import ops
 from ..spec.shapes import same, with_rank
 
 
-def sparse_attention(
+def sparse_attention(*arguments: Any, **keywords: Any) -> Tensor:
+    """The output of `attention_and_lse`."""
+    return attention_and_lse(*arguments, **keywords)[0]
+
+
+def attention_and_lse(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -22,7 +27,7 @@ def sparse_attention(
     settings: str,
     grid: Sequence[Any] | None = None,
     module: str = "",
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """Takes any number of batch dimensions, broadcast as SDPA would, and fewer heads in `key` and `value`."""
     rank = max(x.dim() for x in (query, key, value))
     q, k, v = (with_rank(x if x.dtype == dtype else x.to(dtype), max(rank, 4)) for x in (query, key, value))
@@ -35,12 +40,12 @@ def sparse_attention(
         if rank > 4:
             mask = _four_dimensional(mask, batch, mask.shape[-3])
     labels, bounds = rules or (None, None)
-    out = ops.attention(q, k, v, mask, labels, bounds, scale, is_causal, settings, grid, module)[0]
+    out, lse = ops.attention(q, k, v, mask, labels, bounds, scale, is_causal, settings, grid, module)[:2]
     if rank > 4:
-        return out.unflatten(0, batch)
+        return out.unflatten(0, batch), lse.unflatten(0, batch)
     for _ in range(4 - rank):
-        out = out.squeeze(0)
-    return out
+        out, lse = out.squeeze(0), lse.squeeze(0)
+    return out, lse
 
 
 def _four_dimensional(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
