@@ -44,9 +44,7 @@ def attention(
             return out, lse, *forward.attend_to_all(request, out, lse)
         advice = steps.Advice(module, request.settings)
         if run := steps.current.get():
-            if query.is_cuda and torch.cuda.is_current_stream_capturing():
-                raise RuntimeError("a CUDA graph cannot follow denoising steps: capture outside Steps, or use no graph")
-            advice = run.advise(module, request.settings, query, key)
+            advice = run.advise(module, request.settings, query, key, value)
             request.settings, request.hints = advice.settings, advice.hints
         if forward.is_short(request):
             short = f"{min(query.shape[2], key.shape[2])} tokens are fewer than min_tokens"

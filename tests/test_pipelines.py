@@ -6,10 +6,10 @@ import zoo
 from reference import assert_close, attention, clustered, head_errors
 
 import sparse_compile as sc
-from sparse_compile.integrations.diffusers.clock import MOST_BRANCHES
 from sparse_compile.integrations.diffusers.layouts import find_layout
 from sparse_compile.kernels.backends import plain
 from sparse_compile.kernels.spec.layout import Layout
+from sparse_compile.schedule import NoReuseWarning
 
 SPARSE = {"min_tokens": 512, "keep": 0.4}
 
@@ -208,14 +208,16 @@ def test_a_transformer_that_is_already_wrapped_is_refused():
 
 
 @torch.no_grad()
-def test_the_transformer_runs_on_its_own_and_piles_up_no_state():
+def test_the_transformer_runs_on_its_own_and_says_once_that_it_reuses_nothing():
     (pipe, _), (_, _, inputs) = wan(), zoo.wan()
-    sc.compile_pipeline(pipe, 0, **SPARSE)
-    for _ in range(MOST_BRANCHES + 2):
+    sc.compile_pipeline(pipe, **SPARSE)
+    with pytest.warns(NoReuseWarning) as caught, sc.record() as log:
         want = pipe.transformer(**inputs)[0]
-    assert len(pipe.transformer._compiled_call_impl.clock.steps._store.entries) == 2 * zoo.HEADS
-    pipe.scheduler = None
-    assert torch.equal(pipe.transformer(**inputs)[0], want)
+        pipe.transformer(**inputs | {"hidden_states": inputs["hidden_states"].flip(2)})
+        pipe.scheduler = None
+        assert torch.equal(pipe.transformer(**inputs)[0], want)
+    assert [found.category for found in caught].count(NoReuseWarning) == 1
+    assert [call.sparse for call in log.calls] == [True] * 6
 
 
 @pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])

@@ -15,10 +15,15 @@ class _Entry(NamedTuple):
 
 @dataclasses.dataclass
 class Store:
-    """One generation's state. Its owner clears it when nothing more can be reused."""
+    """The state of one set of tokens in one generation."""
 
     refresh_steps: int
     entries: dict[Hashable, _Entry] = dataclasses.field(default_factory=dict)
+
+    def expire(self, step: int) -> None:
+        """Frees what neither this step nor a later one can read, such as the state of an expert that has finished."""
+        ages = range(max(2, self.refresh_steps))
+        self.entries = {key: entry for key, entry in self.entries.items() if step - entry.born in ages}
 
 
 class Slot(NamedTuple):

@@ -23,8 +23,11 @@ class Advice(NamedTuple):
 class Run(Protocol):
     """One run of a model."""
 
-    def advise(self, module: str, settings: Settings, query: Tensor, key: Tensor) -> Advice:
+    def advise(self, module: str, settings: Settings, query: Tensor, key: Tensor, value: Tensor) -> Advice:
         """Asked once for each call of the op. `module` is as much of the path as the graph knew."""
+
+    def verdict(self, module: str) -> tuple[str, str | None]:
+        """The whole path, and why its attention stays dense. An eager caller asks first, and so can skip the op."""
 
 
 current: ContextVar[Run | None] = ContextVar("sparse_attn_run", default=None)

@@ -1,5 +1,6 @@
 """Attention that decides between sparse and dense when it is called, for code that no pass has seen."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor
 from .. import private
 from ..methods import parse
 from ..methods.tiled import NO_GRID
-from ..runtime import records
+from ..runtime import records, steps
+from ..spec.settings import Settings
 from ..spec.shapes import concrete
 from . import sharded
 from .arguments import Attention
@@ -32,21 +34,54 @@ def decided_attention(
     settings = parse(concrete(options))
     dropout_p, scale = concrete((dropout_p, scale))
     call = Attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    dtypes = {after_autocast(x) for x in (query, key, value)}
-    dtype = after_autocast(query)
-    by_row = attn_mask is not None and varies_by_row(attn_mask)
-    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
-    reason = TRANSFORMED if private.is_transforming() else reason_to_stay_dense(call, dtype, settings, by_row, trains)
-    if reason and NO_GRID in reason:
+    if not (reason := reason_now(call, settings)):
+        return _sparse(call, settings)
+    if NO_GRID in reason:
         raise ValueError(reason)
-    if reason or len(dtypes) > 1 or not _is_valid(call, dtype):  # SDPA words the error for invalid input
-        out = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale,
-                                             enable_gqa=enable_gqa)  # fmt: skip
-        if not private.is_fake(query):
-            records.add_dense("", reason or "its arguments are of a kind that only SDPA takes")
-        return out
-    run = sharded.sharded_attention if sharded.is_sharded(query) else sparse_attention
-    return run(query, key, value, attn_mask, None, scale, is_causal, dtype, settings_text(settings, trains))
+    out = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale,
+                                         enable_gqa=enable_gqa)  # fmt: skip
+    if not private.is_fake(query):
+        records.add_dense("", reason)
+    return out
+
+
+def try_sparse(call: Attention, settings: Settings, module: str = "", grid: Sequence[int] = ()) -> Tensor | None:
+    """The sparse result. None, with the reason recorded, tells a host to run its own dense kernel."""
+    path, of_the_run = verdict(module)
+    if reason := reason_now(call, settings, grid) or (None if settings.trained else of_the_run):
+        records.add_dense(path, reason)
+        return None
+    return _sparse(call, settings, module, grid)
+
+
+def verdict(module: str) -> tuple[str, str | None]:
+    """The module's whole path, and why the running step keeps its attention dense."""
+    run = steps.current.get()
+    return run.verdict(module) if run else (module, None)
+
+
+def trains(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def reason_now(call: Attention, settings: Settings, grid: Sequence[int] = ()) -> str | None:
+    """Why a call that is running stays dense, whatever the step."""
+    if private.is_transforming():
+        return TRANSFORMED
+    tensors, dtype = (call.query, call.key, call.value), after_autocast(call.query)
+    by_row = call.attn_mask is not None and varies_by_row(call.attn_mask)
+    if reason := reason_to_stay_dense(call, dtype, settings, by_row, trains(*tensors), grid):
+        return reason
+    if any(after_autocast(x) != dtype for x in tensors) or not _is_valid(call, dtype):
+        return "its arguments are of a kind that only SDPA takes"  # SDPA words the error for invalid input
+    return None
+
+
+def _sparse(call: Attention, settings: Settings, module: str = "", grid: Sequence[int] = ()) -> Tensor:
+    q, k, v = call.query, call.key, call.value
+    run = sharded.sharded_attention if sharded.is_sharded(call.query) else sparse_attention
+    text, dtype = settings_text(settings, trains(q, k, v)), after_autocast(q)
+    return run(q, k, v, call.attn_mask, None, call.scale, call.is_causal, dtype, text, list(grid) or None, module)
 
 
 def after_autocast(x: Tensor) -> torch.dtype:

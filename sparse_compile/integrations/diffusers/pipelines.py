@@ -11,13 +11,13 @@ from torch import nn
 from sparse_compile.backend import idle_reasons, warn_of_nothing_rewritten
 from sparse_compile.integrations.diffusers.clock import Clock
 from sparse_compile.integrations.diffusers.layouts import find_layout
+from sparse_compile.integrations.layers import Selection
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import method_of
 from sparse_compile.kernels.runtime import steps
 from sparse_compile.kernels.spec.layout import Layout
-from sparse_compile.options import parse_options
-from sparse_compile.passes.site import matches
-from sparse_compile.schedule import Run
+from sparse_compile.options import parse_options, warn_of_unmatched_globs
+from sparse_compile.schedule import Run, Schedule
 
 Pipeline = TypeVar("Pipeline")
 
@@ -38,8 +38,8 @@ def compile_pipeline(
     The first arguments are those of `Steps`. `dense_layers` counts a transformer's main blocks, from the end if
     negative. The options are the backend's.
     """
-    schedule = {"dense_steps": dense_steps, "dense_last_steps": dense_last_steps, "refresh_steps": refresh_steps}
-    clock, layers = Clock(pipe, schedule), tuple(dense_layers)
+    clock = Clock(pipe, Schedule(dense_steps, dense_last_steps, refresh_steps))
+    layers = tuple(dense_layers) if isinstance(dense_layers, Iterable) else dense_layers
     if parse_options(options).inductor.get("triton.cudagraphs"):
         raise ValueError("option 'mode' must not use CUDA graphs, whose replays cannot follow the steps")
     if not (models := _transformers(pipe)):
@@ -47,6 +47,7 @@ def compile_pipeline(
     if any(private.unwrapped(model) is not model for model in models):  # its compiled code would never call ours
         raise ValueError("a transformer is wrapped by torch.compile: give the pipeline its `_orig_mod` back first")
     runners = [_Runner(model, clock, layers, options) for model in models]  # each checks before any is installed
+    warn_of_unmatched_globs(runners[0].rewriter, [path for model in models for path, _ in model.named_modules()])
     restore_pipeline(pipe)
     for runner in runners:
         runner.install()
@@ -80,12 +81,8 @@ class _Runner:
         self.grid_options: dict[str, Any] | None = None
         self.replaced: dict[nn.Module, Any] = {}
         self.has_run = False
-
-        lists = [(name, part) for name, part in model.named_children() if isinstance(part, nn.ModuleList)]
-        layers = [f"{name}.{number}" for name, part in lists if "block" in name for number in range(len(part))]
-        if not all(isinstance(layer, int) and -len(layers) <= layer < len(layers) for layer in dense_layers):
-            raise ValueError(f"'dense_layers' must be numbers of the model's {len(layers)} blocks, not {dense_layers}")
-        self.dense_layers = [layers[layer] for layer in dense_layers]
+        self.selection = Selection(model, self.rewriter, dense_layers)
+        self.given = [key for key, given in options.items() if given is not None]
 
     def install(self) -> None:
         self.replaced = {module: private.compiled_call(module) for module in (self.model, *self.blocks.values())}
@@ -102,12 +99,8 @@ class _Runner:
         layout = find_layout(self.model, inputs)
         self._compile(layout)
         reasons: list[str] = []
-        with self.clock.tick(inputs), private.recompile_limit(RECOMPILES):
-            step = steps.current.get()
-            assert isinstance(step, Run)
-            step.layer_reason = self._layer_reason
-            if layout:
-                step.overrides = {layout.tokens: self._spans(layout)}
+        facts = {"layout": layout, "given": self.given, "layer_reason": self.selection}
+        with self.clock.tick(self.model, inputs, **facts) as step, private.recompile_limit(RECOMPILES):
             token = idle_reasons.set(reasons)
             try:
                 result = self.compiled.get(self.model, private.eager_call(self.model))(*args, **kwargs)
@@ -119,29 +112,25 @@ class _Runner:
         return result
 
     def _run_block(self, path: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(step := steps.current.get(), Run):
-            step.block = path
-        return self.compiled.get(block, private.eager_call(block))(*args, **kwargs)
+        call = self.compiled.get(block, private.eager_call(block))
+        if not isinstance(step := steps.current.get(), Run):
+            return call(*args, **kwargs)
+        outer, step.block = step.block, path
+        try:
+            return call(*args, **kwargs)
+        finally:
+            step.block = outer
 
     def _compile(self, layout: Layout | None) -> None:
         """A grid shapes the pattern, so it is part of the graph. Spans are not."""
         settings, grid_options = self.rewriter.settings, {}
-        if layout and method_of(settings).needs_grid and not (settings.grid or settings.spans):
+        if layout and layout.grid and method_of(settings).needs_grid and not (settings.grid or settings.spans):
             grid_options = {"grid": layout.grid, "grid_start": layout.grid_start}
         if grid_options != self.grid_options:
             options: Any = self.options | grid_options
             compiler = torch.compile(backend="sparse_attn", options=options)
             self.compiled = {block: compiler(private.eager_call(block)) for block in self.blocks.values()}
             self.grid_options = grid_options
-
-    def _spans(self, layout: Layout) -> dict[str, Any]:
-        found = method_of(self.rewriter.settings).layout_options(layout)
-        return {key: x for key, x in found.items() if self.options.get(key) is None and not key.startswith("grid")}
-
-    def _layer_reason(self, path: str) -> str | None:
-        if matches(path, self.dense_layers):
-            return "its block is one of dense_layers"
-        return self.rewriter.deselected(path)
 
 
 def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:

@@ -1,0 +1,44 @@
+"""Which of a model's layers a user wants dense."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from sparse_compile.passes.rewrite import Rewriter
+from sparse_compile.passes.site import matches
+
+SIDE_BRANCHES = ("vace", "control", "refiner", "adapter")  # in the names of lists of blocks that are not the main ones
+
+
+class Selection:
+    """`dense_layers`, `include` and `exclude`, for one model. Call it with a path for the reason to stay dense."""
+
+    def __init__(self, model: nn.Module, rewriter: Rewriter, dense_layers: Any) -> None:
+        blocks = main_blocks(model)
+        layers = list(dense_layers) if isinstance(dense_layers, Iterable) else [None]
+        if not all(isinstance(x, numbers.Integral) and -len(blocks) <= int(x) < len(blocks) for x in layers):
+            raise ValueError(
+                f"'dense_layers' must be a list of numbers of the model's {len(blocks)} blocks, not {dense_layers!r}"
+            )
+        self.rewriter, self.dense = rewriter, [blocks[layer] for layer in layers]  # type: ignore[index]
+        self._reasons: dict[str, str | None] = {}
+
+    def __call__(self, path: str) -> str | None:
+        if path not in self._reasons:
+            is_dense = matches(path, self.dense)
+            self._reasons[path] = "its block is one of dense_layers" if is_dense else self.rewriter.deselected(path)
+        return self._reasons[path]
+
+
+def main_blocks(model: nn.Module) -> list[str]:
+    """The paths of the model's own lists of blocks, or else of the list that has the most weights."""
+    lists = {path: part for path, part in model.named_modules() if isinstance(part, (nn.ModuleList, nn.Sequential))}
+    lists = {path: part for path, part in lists.items() if not any(word in path for word in SIDE_BRANCHES)}
+    main = [
+        path for path, part in lists.items() if "block" in path and "." not in path and isinstance(part, nn.ModuleList)
+    ]
+    if lists and not main:
+        main = [max(lists, key=lambda path: sum(weight.numel() for weight in lists[path].parameters()))]
+    return [f"{path}.{name}".lstrip(".") for path in main for name, _ in lists[path].named_children()]

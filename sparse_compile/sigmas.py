@@ -1,0 +1,36 @@
+"""What the noise levels of a generation say about each of its steps."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def checked_sigmas(sigmas: Any, total: int) -> list[float]:
+    """The level at the start of each step, and the one that the last step ends at."""
+    try:
+        levels = torch.as_tensor(sigmas, dtype=torch.float64).tolist()
+        fits = len(levels) in (total, total + 1) and all(0 <= level < math.inf for level in levels)
+    except (TypeError, ValueError, RuntimeError):
+        fits = False
+    if not fits:
+        raise ValueError(f"'sigmas' must be {total} or {total + 1} finite noise levels from 0 up, not {sigmas!r}")
+    return [*levels, 0.0][: total + 1]
+
+
+def as_flow(sigmas: Sequence[float], flow: bool | None) -> list[float]:
+    """The noise's share of the sample. A model that is not a flow sees `clean + sigma * noise`, scaled."""
+    is_flow = flow is not False and max(sigmas) <= 1 + 1e-6
+    return [min(sigma, 1.0) if is_flow else sigma / (1 + sigma) for sigma in sigmas]
+
+
+def strictness(sigmas: Sequence[float]) -> list[float]:
+    """The share of `target_error` that each step of a flow aims for: 1 for the step that weighs least in the result.
+
+    The shares are powers of 2^(1/8), because each distinct target is a replay tape of its own.
+    """
+    weights = [(now - then) / (1 - then) if now > then else 0.0 for now, then in itertools.pairwise(sigmas)]
+    lightest = min(filter(None, weights), default=1.0)
+    return [2 ** (round(8 * math.log2((weight / lightest) ** (-2 / 3))) / 8) if weight else 1.0 for weight in weights]

@@ -1,0 +1,82 @@
+"""Tells which runs of a model see the same tokens, and so may share a token order.
+
+Guidance branches and neighbouring steps do. Context windows, tiles and segments do not, though their shapes are equal.
+"""
+
+import dataclasses
+from collections.abc import Hashable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sparse_compile.kernels.runtime.carried import Store
+
+MOST_WINDOWS = 4  # of one model and shape that keep their state; the one that has waited longest gives way
+SAMPLED_TOKENS = 64
+ALIKE = 0.7  # the median cosine between two samples of the same tokens; unrelated ones give about 0
+MOST_PARTS = 4  # guidance branches in one batch
+
+
+@dataclasses.dataclass(eq=False)
+class _Window:
+    store: Store
+    step: int = 0  # the latest that saw it
+    name: Hashable = None
+    sample: Tensor | None = None
+
+
+class Windows:
+    """One store for each set of tokens. `kind` is what two runs must have in common besides, such as their model."""
+
+    def __init__(self, refresh_steps: int) -> None:
+        self.refresh_steps = refresh_steps
+        self.recent: dict[Hashable, list[_Window]] = {}
+
+    def named(self, kind: Hashable, name: Hashable, step: int) -> Store:
+        """For a host that knows its windows."""
+        window = self._use(kind, next((x for x in self.recent.get(kind, ()) if x.name == name), None), step)
+        window.name = name
+        return window.store
+
+    def recognised(self, kind: Hashable, values: Tensor, parts: int | None, step: int) -> tuple[Store, int]:
+        """For one that does not. It also finds how many `parts` of the batch are branches, and waits for the card."""
+        sample = _sample(values)
+        parts = parts or next((n for n in range(MOST_PARTS, 1, -1) if _repeats(sample, n)), 1)
+        sample = sample[: len(sample) // parts]
+        scored = [(_likeness(sample, window.sample), window) for window in self.recent.get(kind, ())]
+        likeness, best = max(scored, key=lambda pair: pair[0], default=(0.0, None))
+        window = self._use(kind, best if likeness >= ALIKE else None, step)
+        window.sample = sample
+        return window.store, parts
+
+    def expire(self, step: int) -> None:
+        ages = range(max(2, self.refresh_steps))
+        for windows in self.recent.values():
+            windows[:] = [window for window in windows if step - window.step in ages]
+            for window in windows:
+                window.store.expire(step)
+
+    def _use(self, kind: Hashable, window: _Window | None, step: int) -> _Window:
+        window = window or _Window(Store(self.refresh_steps))
+        window.step = step
+        self.recent[kind] = [*(x for x in self.recent.get(kind, ()) if x is not window), window][-MOST_WINDOWS:]
+        return window
+
+
+def _sample(values: Tensor) -> Tensor:
+    """Unit vectors (batch, tokens, dim), less what all tokens have in common."""
+    rows = values.detach()[:, 0, :: max(1, values.shape[2] // SAMPLED_TOKENS) | 1].to("cpu", torch.float32)
+    return F.normalize(rows - rows.quantile(0.5, 1, keepdim=True), dim=2).nan_to_num()
+
+
+def _likeness(sample: Tensor, other: Tensor | None) -> float:
+    """Of the least alike pair in the batch. The median overlooks a prompt's tokens, which differ between branches."""
+    if other is None or sample.shape != other.shape:
+        return 0.0
+    return float((sample * other).sum(2).quantile(0.5, 1).min())
+
+
+def _repeats(sample: Tensor, parts: int) -> bool:
+    first, *rest = sample.tensor_split(parts)
+    return len(sample) % parts == 0 and all(_likeness(first, other) >= ALIKE for other in rest)
