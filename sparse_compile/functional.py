@@ -15,6 +15,7 @@ from sparse_compile.kernels.sdpa.eager import decided_attention
 from sparse_compile.kernels.spec.limits import check_broadcast, check_tensors
 from sparse_compile.kernels.spec.pattern import cdiv
 from sparse_compile.kernels.spec.shapes import concrete, with_rank
+from sparse_compile.scalars import python_numbers
 
 
 def attention(
@@ -29,7 +30,8 @@ def attention(
     **options: Any,
 ) -> Tensor:
     """`scaled_dot_product_attention`, sparse where it can be. `record` gives the reason when a call stays dense."""
-    return decided_attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, **options)
+    scalars = python_numbers((dropout_p, is_causal, scale, enable_gqa))
+    return decided_attention(query, key, value, attn_mask, *scalars, **python_numbers(options))
 
 
 def block_sparse_attention(
@@ -52,8 +54,20 @@ def block_sparse_attention(
     (batch, key blocks), how many keys at the front of each block are real. An entry out of range is ignored, and a
     repeated one counts once. A query with no key gets zeros, and a log-sum-exp of -inf.
     """
+    scale, is_causal, block_size = python_numbers((scale, is_causal, block_size))
+    if (columns := getattr(index, "key_blocks", None)) is not None:
+        _check_map((index.shape[2], columns), block_size, query, key)
     out, lse = _listed(query, key, value, index, counts, block_lengths, scale, is_causal, block_size, precision)
     return (out, lse) if return_lse else out
+
+
+def _check_map(shape: tuple[int, int], block_size: Any, q: Tensor, k: Tensor) -> None:
+    """In a caller's own lists an entry out of range is padding. From a map, it means another block size or length."""
+    if q.dim() == k.dim() == 4 and block_size in ((64, 64), (64, 128), (128, 64), (128, 128)):  # or `_listed` raises
+        needed = cdiv(q.shape[2], block_size[0]), cdiv(k.shape[2], block_size[1])
+        if shape != needed:
+            tokens = f"{q.shape[2]} queries and {k.shape[2]} keys"
+            raise ValueError(f"the block map has shape {shape}, and {tokens} at block_size {block_size} need {needed}")
 
 
 @torch.compiler.allow_in_graph
@@ -111,6 +125,7 @@ def to_pattern(blocks: BlockMask | Tensor, block_size: tuple[int, int] = (128, 1
         raise ValueError("to_pattern takes a BlockMask, or a boolean map (batch, heads, query blocks, key blocks)")
     blocks = with_rank(blocks, 4)
     index = (~blocks).to(torch.uint8).argsort(dim=3, stable=True).int()
+    index.key_blocks = blocks.shape[3]  # type: ignore[attr-defined]  # for `_check_map`: callers rely on three keys
     return {"index": index, "counts": blocks.sum(3, dtype=torch.int32), "block_size": block_size}
 
 

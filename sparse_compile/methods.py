@@ -14,6 +14,7 @@ from sparse_compile.kernels.sdpa.eager import after_autocast
 from sparse_compile.kernels.spec.limits import check_tensors
 from sparse_compile.kernels.spec.shapes import concrete
 from sparse_compile.options import with_preset
+from sparse_compile.scalars import python_numbers
 
 
 def h3_attention(
@@ -26,7 +27,7 @@ def h3_attention(
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """Preset "h3" with its sticky bonus. Returns the output, and the `history` for this layer's next step."""
-    return _h3(query, key, value, history, scale, **with_preset(H3.name, options))
+    return _h3(query, key, value, history, python_numbers(scale), **with_preset(H3.name, python_numbers(options)))
 
 
 def veda_attention(
@@ -40,6 +41,7 @@ def veda_attention(
 ) -> Tensor:
     """Preset "veda" with a predictor's `scores` (batch, heads, tiles, tiles), over the tiles of all spans in order."""
     scores = None if scores is None else scores.detach()
+    scale, options = python_numbers((scale, options))
     return _attend(query, key, value, scores, scale, **with_preset(Veda.name, options))[0]
 
 

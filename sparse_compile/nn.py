@@ -11,11 +11,15 @@ from torch import Tensor, nn
 
 from sparse_compile.functional import attention
 from sparse_compile.kernels.methods import parse
+from sparse_compile.kernels.methods.selection import grouped_product
 from sparse_compile.kernels.methods.sla import Sla
 from sparse_compile.kernels.methods.tiling import tile_order
 from sparse_compile.kernels.methods.vsa import CUBE, Vsa
 from sparse_compile.kernels.spec.pattern import block_means, to_slots, to_tokens
+from sparse_compile.kernels.spec.settings import Grid
+from sparse_compile.kernels.spec.shapes import concrete
 from sparse_compile.options import with_preset
+from sparse_compile.scalars import python_numbers
 
 __all__ = ["SparseLinearAttention", "VideoSparseAttention"]
 
@@ -39,6 +43,7 @@ class SparseLinearAttention(nn.Module):
         if feature_map not in _FEATURE_MAPS:
             raise ValueError(f"feature_map must be one of {', '.join(map(repr, _FEATURE_MAPS))}, not {feature_map!r}")
         self.feature_map, self.options = feature_map, _checked(Sla.name, options)
+        head_dim = python_numbers(head_dim)
         self.proj_l = nn.Linear(head_dim, head_dim, dtype=torch.float32)
         for parameter in self.proj_l.parameters():
             nn.init.zeros_(parameter)
@@ -53,7 +58,8 @@ class SparseLinearAttention(nn.Module):
             q, k = (_FEATURE_MAPS[self.feature_map](x.to(wide)) for x in (query, key))
             q = q.reshape(*k.shape[:-2], -1, q.shape[-1])  # a group's queries share their sums over the keys
             linear = (q @ (k.mT @ value.to(wide)) / (1e-5 + q @ k.sum(-2)[..., None])).view(sparse.shape)
-            return sparse + self.proj_l(linear.to(self.proj_l.weight.dtype)).to(sparse.dtype)
+            stored = self.proj_l.weight.dtype  # a weight that is stored in fp8 is widened only for its own call
+            return sparse + self.proj_l(linear.to(stored if stored.itemsize > 1 else value.dtype)).to(sparse.dtype)
 
 
 class VideoSparseAttention(nn.Module):
@@ -64,6 +70,7 @@ class VideoSparseAttention(nn.Module):
         for key in ("grid", "grid_start"):
             if key in options:
                 raise ValueError(f"option {key!r} is not for this layer: each call gives a grid of all its tokens")
+        dim, heads, head_dim = python_numbers((dim, heads, head_dim))
         self.heads, self.options = heads, _checked(Vsa.name, options)
         self.to_gate_compress = nn.Linear(dim, heads * (head_dim or dim // heads))
         for parameter in self.to_gate_compress.parameters():
@@ -76,21 +83,28 @@ class VideoSparseAttention(nn.Module):
 
         The others are (batch, heads, tokens, head_dim), with the tokens of `grid` in row-major order.
         """
-        tokens = query.shape[2]
+        tokens, grid = query.shape[2], python_numbers(grid)
         if math.prod(grid) != tokens:
-            raise ValueError(f"grid {tuple(grid)} has {math.prod(grid)} tokens, and the query has {tokens}")
+            raise ValueError(f"grid {grid} has {math.prod(grid)} tokens, and the query has {tokens}")
         sparse = attention(query, key, value, enable_gqa=True, grid=grid, trained=True, **self.options)
         if hidden_states is None:
             return sparse
-        order, size = tile_order([(0, grid, CUBE)], tokens, query.device), math.prod(CUBE)
-        q, k, v = (block_means(to_slots(x, order), size, order >= 0) for x in (query, key, value))
-        coarse = F.scaled_dot_product_attention(q, k, v, enable_gqa=True).to(sparse.dtype).repeat_interleave(size, 2)
         gate = self.to_gate_compress(hidden_states).unflatten(2, (self.heads, -1)).transpose(1, 2)
-        return sparse + gate * to_tokens(coarse, order, tokens)
+        return sparse + gate * _between_cubes(query, key, value, grid, sparse.dtype)
+
+
+@torch.compiler.allow_in_graph
+def _between_cubes(query: Tensor, key: Tensor, value: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
+    """Attention between the cubes' means, for each token. As one node with no SDPA, it is never made sparse itself."""
+    tokens, size = math.prod(grid := concrete(grid)), math.prod(CUBE)
+    order = tile_order([(0, grid, CUBE)], tokens, query.device)
+    q, k, v = (block_means(to_slots(x, order), size, order >= 0) for x in (query, key, value))
+    weights = (grouped_product(q, k) * q.shape[3] ** -0.5).softmax(3)
+    return to_tokens(grouped_product(weights, v.mT).to(dtype).repeat_interleave(size, 2), order, tokens)
 
 
 def _checked(preset: str, options: dict[str, Any]) -> dict[str, Any]:
     """A trained model needs its own selection at every length."""
-    options = {"min_tokens": 0, **with_preset(preset, options)}
+    options = {"min_tokens": 0, **with_preset(preset, python_numbers(options))}
     parse(options)
     return options

@@ -1,12 +1,12 @@
 """SparseVLM (Zhang et al., 2024): drop the visual tokens that the text does not look at, and merge the best of them."""
 
-import numbers
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparse_compile.kernels import ops
+from sparse_compile.scalars import python_numbers
 
 __all__ = ["Pruned", "choose_raters", "prune", "scores"]
 
@@ -31,7 +31,7 @@ def scores(visual: Tensor, text: Tensor, kept: Tensor | None = None, scale: floa
         raise ValueError(f"kept must be integers (batch, count), not {kept.dtype} {tuple(kept.shape)}")
     if not (visual.device == text.device == kept.device):
         raise ValueError("visual, text and kept must share a device")
-    scale = visual.shape[2] ** -0.5 if scale is None else scale
+    scale = visual.shape[2] ** -0.5 if scale is None else python_numbers(scale)
     return ops.token_scores(visual.detach()[:, None], text.detach()[:, None], kept[:, None], scale)[:, 0]
 
 
@@ -51,7 +51,8 @@ def prune(
     count, as many are kept as the rank of the raters' rows.
     """
     _check_sample(visual, text)
-    if count is not None and not (isinstance(count, numbers.Integral) and 0 < count <= len(visual)):
+    count = python_numbers(count)
+    if count is not None and not (isinstance(count, int) and 0 < count <= len(visual)):
         raise ValueError(f"count must be an integer from 1 to the {len(visual)} visual tokens, not {count!r}")
     if attention is None:
         attention = scores(visual[None], text[None])[0].T.float().softmax(1)

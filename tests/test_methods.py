@@ -3,10 +3,11 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from models import sparse
+from models import rewriting_backend, run_rewritten, sparse
 from reference import assert_close, attention, error, gradients, pairs_of
 
 import sparse_compile as sc
@@ -16,11 +17,11 @@ def blocks_of(tokens, size):
     return [list(range(start, min(start + size, tokens))) for start in range(0, tokens, size)]
 
 
-def tiles_of(start, grid, tile):
+def tiles_of(start, grid, tile, frames_last=False):
     found = {}
     for token, position in enumerate(itertools.product(*map(range, grid)), start):
         found.setdefault(tuple(p // t for p, t in zip(position, tile)), []).append(token)
-    return [found[key] for key in sorted(found)]
+    return [found[key] for key in sorted(found, key=lambda place: place[1:] + place[:1] if frames_last else place)]
 
 
 def means(x, groups):
@@ -122,7 +123,7 @@ def test_vsa_module(fast_path, grid):
 @pytest.mark.parametrize("own_scores", [False, True])
 def test_veda(fast_path, own_scores):
     spans, tokens = [(30, (1, 16, 30), (1, 8, 16)), (530, (5, 8, 14), (4, 4, 8))], 1100
-    tiles = [tile for span in spans for tile in tiles_of(*span)]
+    tiles = [tile for span in spans for tile in tiles_of(*span, frames_last=True)]
     q, k, v = (fast_path.randn(2, 2, tokens, 64) for _ in "qkv")
     if own_scores:
         scores = torch.randn(2, 2, 12, 12, device=q.device)
@@ -131,12 +132,14 @@ def test_veda(fast_path, own_scores):
         scores = means(q, tiles) @ means(k, tiles).mT / 8 + means(q.double() ** 2, tiles) @ variances.mT / 128
         scores += torch.tensor([math.log(len(tile)) for tile in tiles], device=q.device)
     kept = torch.eye(12, dtype=torch.bool, device=q.device).repeat(2, 2, 1, 1)
-    for row, (columns, budget) in itertools.product(range(12), ((slice(0, 4), 1.5), (slice(4, 12), 2.5))):
+    # 480 and 560 tokens would fill 4 and 5 tiles, and lie in 4 and 8.
+    budgets = (slice(0, 4), 0.375 * 4**2 / 4), (slice(4, 12), 0.75 * 5**2 / 8)
+    for row, (columns, budget) in itertools.product(range(12), budgets):
         count = math.floor((row + 1) * budget) - math.floor(row * budget)
         kept[:, :, row, columns] |= top(scores.masked_fill(kept, math.inf)[:, :, row, columns], count)
     want = attention(q, k, v, tile_mask(kept, tiles, tokens))
 
-    options = {"spans": spans, "keep": 2.5 / 8, "ref_keep": 1.5 / 4}
+    options = {"spans": spans, "keep": 0.75, "ref_keep": 0.375}
     assert_close(sc.veda_attention(q, k, v, scores if own_scores else None, **options), want)
     if not own_scores:
         assert_close(sc.attention(q, k, v, preset="veda", min_tokens=0, **options), want)
@@ -144,10 +147,123 @@ def test_veda(fast_path, own_scores):
         assert 0.004 < error(rounded, want) < 0.02
 
 
+def test_vedas_budget_is_at_least_one_tile_and_leaves_out_padding():
+    def tiles_kept(mask=None, **options):
+        x = torch.randn(1, 1, 1280, 8)
+        with sc.record() as log:
+            sc.attention(x, x, x, mask, preset="veda", min_tokens=0, **options)
+        return log.calls[0].density
+
+    spans = [(0, (1, 16, 16), (1, 8, 16)), (256, (1, 64, 16), (1, 8, 16))]
+    assert tiles_kept(spans=spans, keep=0.01) == pytest.approx(2 / 10)  # one reference tile and one target tile
+    assert tiles_kept(grid=(1, 80, 16), keep=0.23) == pytest.approx(0.23)  # 2.3 tiles a row, to the last tile
+    half_of_each_tile = torch.arange(1280)[None] % 128 < 64
+    assert tiles_kept(half_of_each_tile, grid=(1, 80, 16), keep=0.8) == pytest.approx(0.8 * 5**2 / 10 / 10)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_trained_selection_holds_in_dense_steps(device, compiled):
+    (q, k, v), grid = (device.randn(1, 2, 512, 64) for _ in "qkv"), (4, 8, 16)
+    sla, vsa = sc.nn.SparseLinearAttention(64).to(q.device), sc.nn.VideoSparseAttention(128, 2)
+
+    def run():
+        return (
+            sla(q, k, v),
+            vsa(q, k, v, None, grid),
+            sc.h3_attention(q, k, v)[0],
+            sc.veda_attention(q, k, v, grid=grid),
+        )
+
+    wanted = run()
+    with sc.Steps(4).step(0):
+        found = torch.compile(run, backend=rewriting_backend([]), fullgraph=True)() if compiled else run()
+    for got, want in zip(found, wanted, strict=True):
+        assert torch.equal(got, want) and error(got, attention(q, k, v)) > 0.5
+
+
+def test_the_pass_leaves_vsas_coarse_branch_whole():
+    x, hidden, layer = torch.randn(1, 1, 66 * 64, 8), torch.randn(1, 66 * 64, 8), sc.nn.VideoSparseAttention(8, 1)
+    torch.nn.init.ones_(layer.to_gate_compress.bias)
+    got, sites, _ = run_rewritten(layer, x, x, x, hidden, (4, 24, 44), preset="sla", min_tokens=0)
+    assert len(sites) == 1 and torch.equal(got, layer(x, x, x, hidden, (4, 24, 44)))
+
+
+def every_argument(x, real, whole):
+    """Each function and layer, with its numbers made by `real` and `whole`."""
+    keep, scale, grid, size = real(0.5), real(0.25), (whole(4), whole(8), whole(8)), (whole(64), whole(64))
+    spans, no_dropout, shortest, count = [(whole(0), whole(9))], real(0), whole(0), whole(5)
+    sla = sc.nn.SparseLinearAttention(whole(8), keep=keep, block_size=size)
+    vsa, blocks = sc.nn.VideoSparseAttention(whole(8), whole(1), keep=keep), torch.eye(4, dtype=torch.bool)
+    options = {"preset": "sla", "keep": keep, "min_tokens": shortest, "protect": spans}
+    return lambda: [
+        sc.attention(x, x, x, None, no_dropout, scale=scale, **options),
+        sc.block_sparse_attention(x, x, x, **sc.to_pattern(blocks, size), scale=scale),
+        sc.h3_attention(x, x, x, scale=scale, keep=keep, sticky_from=count)[0],
+        sc.veda_attention(x, x, x, scale=scale, keep=keep, grid=grid),
+        sla(x, x, x),
+        vsa(x, x, x, x[0], grid),
+        sc.sparsevlm.scores(x[0], x[0], scale=scale),
+        sc.sparsevlm.prune(x[0, 0], x[0, 0, :3], count, recycle=False).tokens,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("real", "whole", "compiled"), [(np.float32, np.int32, False), (np.float64, np.int64, True)], ids=["eager", "graph"]
+)
+def test_numpy_numbers(real, whole, compiled):
+    x = torch.randn(1, 1, 256, 8)
+    run = every_argument(x, real, whole)
+    run = torch.compile(run, backend=rewriting_backend([]), fullgraph=True) if compiled else run
+    for got, want in zip(run(), every_argument(x, float, int)(), strict=True):
+        assert_close(got, want)
+
+
+@pytest.mark.parametrize("real", [np.float64, np.float32])
+def test_a_compiled_function_follows_a_numpy_number_that_changes(real):
+    def attend(x, scale, grid):
+        return sc.attention(x, x, x, scale=scale, keep=scale, grid=grid, preset="vsa", min_tokens=0)
+
+    x, compiled = torch.randn(1, 1, 256, 8), torch.compile(attend, backend=rewriting_backend([]))
+    for scale, grid in ((0.25, (4, 8, 8)), (0.5, (4, 4, 16))):
+        assert_close(compiled(x, real(scale), np.array(grid)), attend(x, scale, grid))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("call", "sizes"),
+    [
+        (lambda x: listed(x, torch.ones(4, 8, dtype=torch.bool)), r"\(4, 8\).* 512 keys.*\(4, 4\)"),
+        (lambda x: listed(x, torch.ones(4, 2, dtype=torch.bool)), r"\(4, 2\).* 512 keys.*\(4, 4\)"),
+        (lambda x: listed(x, torch.ones(8, 4, dtype=torch.bool)), r"\(8, 4\).* 512 queries.*\(4, 4\)"),
+        (lambda x: sc.attention(x, x, x, preset="vsa", grid=(2, 32, 32), min_tokens=0), "2048.* 512 queries"),
+        (lambda x: sc.attention(x, x, x, preset="veda", grid=(2, 16, 16), grid_start=7, min_tokens=0), "519.* 512"),
+        (lambda x: sc.veda_attention(x, x, x, spans=[(0, (1, 32, 32), (1, 8, 16))]), "1024.* 512 queries"),
+        (lambda x: VSA(x, x, x, None, (2, 8, 16)), "256 tokens.* 512"),
+    ],
+)
+def test_a_map_or_a_grid_that_does_not_fit_gives_both_sizes(call, sizes, compiled):
+    with pytest.raises((ValueError, RuntimeError) if compiled else ValueError, match=sizes):  # Dynamo wraps some
+        (torch.compile(call, backend=rewriting_backend([])) if compiled else call)(torch.zeros(1, 1, 512, 8))
+
+
+VSA = sc.nn.VideoSparseAttention(8, 1)
+
+
+def listed(x, blocks):
+    return sc.block_sparse_attention(x, x, x, **sc.to_pattern(blocks))
+
+
+def test_cross_attention_may_share_the_options_of_a_grid():
+    video, text = torch.randn(1, 1, 256, 8), torch.randn(1, 1, 20, 8)
+    out = sc.attention(video, text, text, preset="vsa", grid=(4, 8, 8), min_tokens=0)
+    assert_close(out, attention(video, text, text))
+
+
 @pytest.mark.parametrize("preset", ["vsa", "veda"])
 def test_tiled_presets_take_padding_and_tokens_outside_the_grid(path, preset):
-    tensors, real = [path.randn(1, 2, 250, 64) for _ in "qkv"], path.put(torch.rand(1, 250) < 0.8)
-    options = {"preset": preset, "grid": (2, 9, 10), "grid_start": 20, "min_tokens": 0, "keep": 1.0}
+    heads = 1 if path.name == "interpreter" else 2
+    tensors, real = [path.randn(1, heads, 150, 64) for _ in "qkv"], path.put(torch.rand(1, 150) < 0.8)
+    options = {"preset": preset, "grid": (3, 4, 10), "grid_start": 20, "min_tokens": 0, "keep": 1.0}
     got = gradients(lambda *xs: sc.attention(*xs, real, **options), tensors, tensors[0])
     for own, want in zip(got, gradients(lambda *xs: attention(*xs, real), tensors, tensors[0])):
         assert_close(own, want)

@@ -62,11 +62,11 @@ class Tiled(Method):
     def obstacle(self, settings: Settings, queries: Any, keys: Any, pads_only: bool) -> str | None:
         if not settings.spans:
             return f"preset {self.name!r} {NO_GRID}"
-        if not (guard_or_false(queries == keys) and guard_or_false(last_token(settings.spans) <= queries)):
-            return (
-                f"the option 'grid', which ends at token {last_token(settings.spans)}, "
-                f"does not fit {queries} queries and {keys} keys"
-            )
+        end, sizes = last_token(settings.spans), f"{queries} queries and {keys} keys"
+        if guard_or_false(end > queries) and guard_or_false(end > keys):  # a mistake, as a missing grid is
+            return f"preset {self.name!r} {NO_GRID}: this one ends at token {end}, and does not fit {sizes}"
+        if not (guard_or_false(queries == keys) and guard_or_false(end <= queries)):  # such as cross-attention
+            return f"the option 'grid', which ends at token {end}, does not fit {sizes}"
         return None if pads_only else f"preset {self.name!r} reorders tokens, so it takes no mask but key padding"
 
     def check(self, q: Tensor, k: Tensor, settings: Settings, prior: Tensor | None) -> None:

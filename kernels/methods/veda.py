@@ -1,18 +1,22 @@
 """The selection of Veda-on-ComfyUI: tiles of 128 tokens, scored by the caller's predictor or by their mass."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..spec.pattern import per_block
+from ..spec.pattern import cdiv, per_block
 from ..spec.planning import Moments
 from ..spec.request import Request
-from ..spec.settings import Grid, share_of
+from ..spec.settings import Grid, Settings, TiledSpan, share_of
 from .selection import best, grouped_product
 from .tiled import Tiled
-from .tiling import tile_count
+from .tiling import tile_count, tile_order
 
+TILE_TOKENS = 128
+TILE_AXES = (1, 2, 0)  # trained predictors number the tiles by height, then width, then frame
 VIDEO_TILE = (4, 4, 8)
 IMAGE_TILE = (1, 8, 16)
 
@@ -33,17 +37,38 @@ class Veda(Tiled):
             beyond += per_block(real, request.settings.block_size[1], 2, torch.sum).float().log()[:, :, None]
         return super().scores(request, queries, keys, real) + beyond
 
+    def order(self, settings: Settings, tokens: int, device: torch.device) -> Tensor:
+        return tile_order(settings.spans, tokens, device, TILE_AXES)
+
     def select(self, request: Request, scores: Tensor, visible: Tensor) -> Tensor:
-        """Reference and target columns have their own budgets, whose fractions add up over the rows."""
-        settings, tiles = request.settings, scores.shape[3]
-        keep, first_target = settings.keep or 1, tiles - tile_count(settings.spans[-1])
-        row = torch.arange(tiles, device=scores.device)[:, None]
+        """Reference and target columns have their own budgets. A row's own tile is kept, and counts."""
+        settings, first = request.settings, 0
+        keep, (*references, target) = settings.keep or 1, settings.spans
+        row = torch.arange(scores.shape[3], device=scores.device)[:, None]
         diagonal = row == row.T
         scores = scores.masked_fill(diagonal, torch.inf)
         kept = []
-        for part, share in ((slice(first_target), settings.ref_keep or keep), (slice(first_target, None), keep)):
-            count = visible[..., part].sum(3, keepdim=True)
-            budget = share_of((row + 1) * count, share) - share_of(row * count, share)
-            width = share_of(scores[..., part].shape[3], share, round_up=True)
-            kept.append(best(scores[..., part], visible[..., part], budget, width))
+        for spans, share in ((references, settings.ref_keep or keep), ([target], keep)):
+            count = sum(map(tile_count, spans))
+            part, first = slice(first, first + count), first + count
+            columns = visible[..., part].sum(3, keepdim=True)
+            budget = columns if share == 1 else _budget(share, _real_tokens(request, spans), columns, row)
+            kept.append(best(scores[..., part], visible[..., part], budget, share_of(count, share, round_up=True)))
         return torch.cat(kept, 3) | diagonal
+
+
+def _real_tokens(request: Request, spans: Sequence[TiledSpan]) -> Tensor | int:
+    if (real := request.mask.real_keys(request.q.shape[1])) is None:
+        return sum(math.prod(grid) for _, grid, _ in spans)
+    return sum(real[..., None, start : start + math.prod(grid)].sum(3, keepdim=True) for start, grid, _ in spans)
+
+
+def _budget(share: float, tokens: Tensor | int, columns: Tensor, row: Tensor) -> Tensor:
+    """As many tiles as cost what `share` would if every tile were full, and at least one.
+
+    The fraction of a tile adds up over the rows. It is worked out in integers, where 2.3 - 2 is 0.3.
+    """
+    unit = 10**9
+    numerator, denominator = round(share * unit) * cdiv(tokens, TILE_TOKENS) ** 2, unit * columns.clamp(min=1)
+    whole, rest = numerator // denominator, numerator % denominator
+    return (whole + (row + 1) * rest // denominator - row * rest // denominator).clamp(min=1)
