@@ -12,6 +12,7 @@ from sparse_compile.kernels import ops
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.methods.sla import Sla
 from sparse_compile.kernels.sdpa.eager import decided_attention
+from sparse_compile.kernels.sdpa.lse import attention_with_lse
 from sparse_compile.kernels.spec.limits import check_broadcast, check_tensors
 from sparse_compile.kernels.spec.pattern import cdiv
 from sparse_compile.kernels.spec.shapes import concrete, with_rank
@@ -27,11 +28,18 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    return_lse: bool = False,
     **options: Any,
-) -> Tensor:
-    """`scaled_dot_product_attention`, sparse where it can be. `record` gives the reason when a call stays dense."""
+) -> Any:
+    """`scaled_dot_product_attention`, sparse where it can be. `record` gives the reason when a call stays dense.
+
+    With `return_lse` it returns the output and each query's log-sum-exp, in natural log. That counts the summary
+    keys, so results over shards of the keys merge as exact ones do. A query with no key gets -inf.
+    """
     scalars = python_numbers((dropout_p, is_causal, scale, enable_gqa))
-    return decided_attention(query, key, value, attn_mask, *scalars, **python_numbers(options))
+    run: Any = attention_with_lse if return_lse else decided_attention
+    return run(query, key, value, attn_mask, *scalars, **python_numbers(options))
 
 
 def block_sparse_attention(

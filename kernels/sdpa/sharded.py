@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..spec.shapes import outermost_first, with_rank
 from .arguments import Attention
-from .lower import sparse_attention
+from .lower import attention_and_lse
 
 
 def is_sharded(x: Any) -> bool:
@@ -37,22 +37,36 @@ def sharded_dims(x: Any) -> list[int | None]:
     return [place.dim if place.is_shard() else None for place in x.placements]
 
 
-def sharded_attention(
-    query: Any, key: Any, value: Any, mask: Any, *arguments: Any, result_dims: Sequence[int | None] | None = None
-) -> Tensor:
+def sharded_attention(query: Any, *arguments: Any, result_dims: Sequence[int | None] | None = None) -> Tensor:
     """`sparse_attention`, for DTensors. The result is placed as the query is, or else as `result_dims` says."""
-    from torch.distributed.tensor import DTensor, Replicate, Shard
+    from torch.distributed.tensor import Replicate, Shard
+
+    whole = _joined(_local_results(query, *arguments)[0], query)
+    if result_dims is not None and list(result_dims) != sharded_dims(query):
+        whole = whole.redistribute(placements=[Replicate() if dim is None else Shard(dim) for dim in result_dims])
+    is_tokens_first = outermost_first(query.stride()[1:3])[0] == 1
+    return whole.transpose(1, 2).contiguous().transpose(1, 2) if is_tokens_first else whole
+
+
+def sharded_attention_and_lse(query: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+    out, lse = _local_results(query, *arguments)
+    return _joined(out, query), _joined(lse, query)
+
+
+def _local_results(query: Any, key: Any, value: Any, mask: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+    from torch.distributed.tensor import Replicate
 
     if mask is not None:
         mask = with_rank(mask, 4)
         wanted = [Replicate() if p.is_shard() and mask.shape[p.dim] == 1 else p for p in query.placements]
         mask = mask.redistribute(placements=wanted).to_local()
-    out = sparse_attention(query.to_local(), key.to_local(), value.to_local(), mask, *arguments).contiguous()
-    _, heads, tokens, _ = query.shape
-    dim = value.shape[3]
-    shape, stride = query.shape[:3] + value.shape[3:], (heads * tokens * dim, tokens * dim, dim, 1)
-    whole = DTensor.from_local(out, query.device_mesh, query.placements, shape=shape, stride=stride)
-    if result_dims is not None and list(result_dims) != sharded_dims(query):
-        whole = whole.redistribute(placements=[Replicate() if dim is None else Shard(dim) for dim in result_dims])
-    is_tokens_first = outermost_first(query.stride()[1:3])[0] == 1
-    return whole.transpose(1, 2).contiguous().transpose(1, 2) if is_tokens_first else whole
+    return attention_and_lse(query.to_local(), key.to_local(), value.to_local(), mask, *arguments)
+
+
+def _joined(local: Tensor, query: Any) -> Any:
+    """A DTensor that is placed as the query is. Shards may be uneven, so its shape is given."""
+    from torch.distributed.tensor import DTensor
+
+    shape = query.shape[:3] + local.shape[3:]
+    stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return DTensor.from_local(local.contiguous(), query.device_mesh, query.placements, shape=shape, stride=stride)
