@@ -1,0 +1,1 @@
+"""ComfyUI's nodes. Only `nodes.py` imports ComfyUI."""

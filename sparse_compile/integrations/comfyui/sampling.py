@@ -1,0 +1,97 @@
+"""One sampler's pass as a part of a generation, and which pass made a latent."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparse_compile.kernels.runtime.calls import Call
+from sparse_compile.kernels.runtime.tally import Tally
+from sparse_compile.schedule import Generation, Schedule
+
+REMEMBERED = 32  # passes, for reports and for the samplers that go on from them
+SAMPLED_VALUES = 4096  # of a latent, to recognise it by
+
+
+@dataclasses.dataclass(frozen=True)
+class Story:
+    """What has been done to a latent, by one sampler or by several on one schedule."""
+
+    sigmas: Sequence[float]
+    starts: bool  # whether the first of these steps is the schedule's first
+    calls: Sequence[Call] = ()
+    notes: Sequence[str] = ()
+
+
+_stories: collections.OrderedDict[Hashable, Story] = collections.OrderedDict()
+
+
+def story_of(latent: Any) -> Story | None:
+    """A latent is known by its values. ComfyUI keeps nothing else from one node to the next, or in its cache."""
+    if (key := _fingerprint(latent)) in _stories:
+        _stories.move_to_end(key)
+    return _stories.get(key)
+
+
+def remember(latent: Any, story: Story) -> None:
+    _stories[key := _fingerprint(latent)] = story
+    _stories.move_to_end(key)
+    if len(_stories) > REMEMBERED:
+        _stories.popitem(last=False)
+
+
+def _fingerprint(latent: Any) -> Hashable:
+    """Video with sound is nested outside a sampler and packed inside it. A node may round it to fp16."""
+    values = torch.cat([part.flatten(1) for part in (latent.unbind() if latent.is_nested else [latent])], 1).flatten()
+    sample = values[:: len(values) // SAMPLED_VALUES | 1].half().contiguous()
+    return len(values), hash(tuple(sample.view(torch.int16).tolist()))
+
+
+def story_before(sigmas: Sequence[float], noise: Tensor, latent: Tensor, model_sampling: Any) -> Story:
+    """The steps before these. A sampler that goes on from another adds no noise, or starts at its last level."""
+    earlier = story_of(latent)
+    if earlier and sigmas[0] > sigmas[-1] and math.isclose(earlier.sigmas[-1], sigmas[0], rel_tol=1e-4):
+        return earlier
+    from_the_top = sigmas[0] >= 0.999 * float(model_sampling.sigma_max)
+    return Story(sigmas[:1], starts=from_the_top or bool(noise.any()))
+
+
+class Sampling:
+    """A pass that is running. It owns all that is carried between steps, so an interrupted one leaves nothing."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        sigmas: Sequence[float],
+        before: Story | None = None,
+        model_sampling: Any = None,
+        tally: Tally | None = None,
+        shape: Sequence[int] = (),
+    ) -> None:
+        self.before, self.shape = before or Story(sigmas[:1], starts=True), tuple(shape)
+        self.first, self.sigmas = len(self.before.sigmas) - 1, [*self.before.sigmas[:-1], *sigmas]
+        self.generation = Generation(
+            schedule,
+            len(self.sigmas) - 1,
+            self.sigmas,
+            flow=None if model_sampling is None else float(model_sampling.sigma_max) <= 1,
+            starts=self.before.starts,
+            ends=model_sampling is None or sigmas[-1] <= float(model_sampling.sigma_min),
+            tally=tally,
+        )
+        self.notes: list[str] = []
+        self.is_chained: bool | None = None  # whether an override that a later node set calls ours
+
+    def step_at(self, sigma: float) -> int:
+        if self.sigmas[0] < self.sigmas[-1]:  # an inversion
+            return sum(level <= sigma * (1 + 1e-4) for level in self.sigmas[1:-1])
+        return max(self.first, self.generation.step_at(sigma))
+
+    def finish(self) -> Story:
+        self.generation.finish()
+        calls = self.generation.tally.read() if self.generation.tally else []
+        return Story(self.sigmas, self.before.starts, [*self.before.calls, *calls], [*self.before.notes, *self.notes])
