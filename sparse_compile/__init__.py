@@ -11,6 +11,7 @@ if not (pathlib.Path(__path__[0]) / "kernels" / "ops.py").exists():
 
 from sparse_compile import backend, nn, sparsevlm
 from sparse_compile.functional import attention, block_sparse_attention, to_pattern
+from sparse_compile.integrations.checkpoints import load_checkpoint
 from sparse_compile.integrations.diffusers.pipelines import compile_pipeline, restore_pipeline
 from sparse_compile.kernels.runtime.records import record
 from sparse_compile.methods import h3_attention, veda_attention
@@ -28,6 +29,7 @@ __all__ = [
     "compile_pipeline",
     "explain",
     "h3_attention",
+    "load_checkpoint",
     "nn",
     "record",
     "restore_pipeline",

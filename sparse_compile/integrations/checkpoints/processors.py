@@ -1,0 +1,68 @@
+"""Self-attention for diffusers' Wan through the trained layers of `sc.nn`."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparse_compile.nn import SparseLinearAttention, VideoSparseAttention
+
+
+class _Processor:
+    """What diffusers calls in place of its `WanAttnProcessor`. Its subclasses are modules, so they own weights."""
+
+    _parallel_config: Any = None  # diffusers sets it when it splits the tokens among ranks
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, hidden_states: Tensor, rotary_emb: Any) -> Tensor:
+        raise NotImplementedError
+
+    def forward(
+        self, attn: Any, hidden_states: Tensor, encoder_hidden_states: None, attention_mask: None, rotary_emb: Any
+    ) -> Tensor:
+        if self._parallel_config is not None:
+            raise ValueError("a trained checkpoint selects among all tokens, so it cannot run with context parallelism")
+        if encoder_hidden_states is not None or attention_mask is not None:
+            raise ValueError("a trained checkpoint's layers do self-attention with no mask")
+        if attn.fused_projections:
+            q, k, v = attn.to_qkv(hidden_states).chunk(3, 2)
+        else:
+            q, k, v = attn.to_q(hidden_states), attn.to_k(hidden_states), attn.to_v(hidden_states)
+        q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (attn.norm_q(q), attn.norm_k(k), v))
+        q, k = _rotated(q, *rotary_emb[:2]), _rotated(k, *rotary_emb[:2])
+        # The GPU kernels take 16 bits, as the publishers' do, and dense attention would be another model.
+        dtype = torch.bfloat16 if v.is_cuda and v.dtype.itemsize > 2 else v.dtype
+        q, k, v = (x.transpose(1, 2).to(dtype) for x in (q, k, v))
+        out = self.attend(q, k, v, hidden_states, rotary_emb).transpose(1, 2).flatten(2)
+        return attn.to_out[1](attn.to_out[0](out.type_as(hidden_states)))
+
+
+class SlaProcessor(_Processor, SparseLinearAttention):  # type: ignore[misc]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, hidden_states: Tensor, rotary_emb: Any) -> Tensor:
+        return SparseLinearAttention.forward(self, q, k, v)
+
+
+class VsaProcessor(_Processor, VideoSparseAttention):  # type: ignore[misc]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, hidden_states: Tensor, rotary_emb: Any) -> Tensor:
+        return VideoSparseAttention.forward(self, q, k, v, hidden_states, tuple(rotary_emb[2].shape[:3]))
+
+
+def send_the_grid(model: Any) -> None:
+    """Wan's blocks are not told the grid, so it travels beside the rotary embedding, as an empty tensor's shape.
+
+    Kept on a module, it would be wrong for two threads, and for a block that is run again in a backward pass.
+    """
+    model.rope.register_forward_hook(functools.partial(_with_grid, model.blocks[0].attn1))
+
+
+def _with_grid(attn: Any, rope: nn.Module, inputs: tuple[Tensor], rotary_emb: Any) -> Any:
+    if not isinstance(attn.processor, VsaProcessor):  # it has been replaced since
+        return rotary_emb
+    patch: Any = rope.patch_size
+    return *rotary_emb[:2], inputs[0].new_empty(*(size // step for size, step in zip(inputs[0].shape[2:], patch)), 0)
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turns each pair of neighbouring channels. The tables give every angle twice."""
+    turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    return (x * cos + turned * sin).type_as(x)
