@@ -8,8 +8,9 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -69,6 +70,27 @@ def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, A
     return (
         {x.name: x.default_value for x in parameters} | {x.name: arg for x, arg in zip(parameters, args)} | {**kwargs}
     )
+
+
+# Fake tensors and graphs
+
+
+def new_fake_mode() -> Any:
+    return FakeTensorMode(shape_env=ShapeEnv())
+
+
+def storage_of(x: Tensor) -> int:
+    """Equal for tensors that share memory, fake ones too."""
+    return x.untyped_storage()._cdata
+
+
+def example_of(x: Any) -> Any:
+    """A symbolic number's value today, with no guard. What is computed from data has none, and gets a likely one."""
+    if not isinstance(x, (torch.SymInt, torch.SymFloat, torch.SymBool)):
+        return x
+    if x.node.hint is not None:
+        return x.node.hint
+    return x.node.pytype(x.node.expr.subs(dict.fromkeys(x.node.expr.free_symbols, 8)))
 
 
 # Kernels

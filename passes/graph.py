@@ -1,6 +1,7 @@
 """Reads and edits FX graphs, whether Dynamo wrote them (Python calls) or export did (ATen ops)."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,28 +11,32 @@ from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
+from sparse_compile.kernels import private
 from sparse_compile.kernels.spec.shapes import concrete, outermost_first, same
 
-VIEWS = frozenset(
-    "view view_as reshape reshape_as unsafe_view flatten unflatten expand expand_as broadcast_to squeeze unsqueeze "
-    "transpose permute movedim t getattr getitem slice select narrow split chunk unbind alias detach contiguous to "
-    "type_as bool float half bfloat16".split()
-)  # each may return its input's memory
-_IN_PLACE_OPERATORS = frozenset("setitem iadd isub imul itruediv ifloordiv iand ior ixor".split())
+REACH = 64  # nodes. A search from one attention goes no further, which keeps the pass linear in the graph
+
+_KNOWN_HOMES = ("torch", "_operator", "operator", "builtins", "sparse_compile")
 _ORIGIN = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "custom")
 
 
-def _raw_name(node: Node) -> str:
-    if node.op == "call_method":
-        return str(node.target)
+def raw_name(node: Node) -> str:
+    """Empty for a user's own function or op, which may be called `softmax` and do anything."""
     if node.op != "call_function":
-        return ""
-    return getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
+        return str(node.target) if node.op == "call_method" else ""
+    if op := private.op_name(node.target):
+        return op.partition("::")[2] if op.startswith(("aten::", "sparse_attn::")) else ""
+    return getattr(node.target, "__name__", "") if home(node) in _KNOWN_HOMES else ""
+
+
+def home(node: Node) -> str:
+    """The package that a node's function is from. Tensor's methods name none."""
+    return (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
 
 
 def name(node: Any) -> str:
     """The operation's name without its spelling: `a & b`, `a.__and__(b)` and `aten.__and__` are all "and"."""
-    return _raw_name(node).strip("_") if isinstance(node, Node) else ""
+    return raw_name(node).strip("_") if isinstance(node, Node) else ""
 
 
 def argument(node: Node, position: int, keyword: str, default: Any = None) -> Any:
@@ -48,44 +53,27 @@ def constant(x: Any) -> Any:
     return concrete(value(x))
 
 
-def is_in_place(node: Node) -> bool:
-    raw = _raw_name(node)
-    marked = raw.endswith("_") and not raw.endswith("__") and raw not in ("and_", "or_", "not_")
-    return marked or name(node) in _IN_PLACE_OPERATORS or node.kwargs.get("inplace") is True
-
-
-def _storage(node: Any) -> Any:
-    while isinstance(node, Node) and node.args and (name(node) in VIEWS or is_in_place(node)):
-        node = node.args[0]
-    return node
-
-
-def is_written(tensors: Iterable[Any], start: Node, end: Node, ignoring: Iterable[Node] = ()) -> bool:
-    """Whether a node after `start` and before `end` may write to any of the tensors."""
-    storages, ignored = {_storage(x) for x in tensors if isinstance(x, Node)}, set(ignoring)
-    node = start.next
-    while node is not end and node.op != "root":
-        target = node.args[0] if node.args and is_in_place(node) else node.kwargs.get("out")
-        if isinstance(target, Node) and node not in ignored and _storage(target) in storages:
-            return True
-        node = node.next
-    return False
-
-
 def readers(node: Node) -> list[Node]:
     """The users of a node that look at its numbers, not only at its shape and type."""
     return [user for user in node.users if name(user) not in ("size", "sym_size", "assert_tensor_metadata")]
 
 
-def ancestors(node: Node, through: Callable[[Node], bool] = lambda _: True) -> Iterator[Node]:
-    """The node, then what it is computed from, nearest first."""
+def ancestors(node: Node, through: Callable[[Node], bool]) -> Iterator[Node]:
+    """The node, then what it is computed from, nearest first and within `REACH`."""
+    return _around(node, lambda x: x.all_input_nodes if through(x) else ())
+
+
+def descendants(node: Node, through: Callable[[Node], bool]) -> Iterator[Node]:
+    return _around(node, lambda x: x.users if through(x) else ())
+
+
+def _around(node: Node, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
     queue, seen = [node], {node}
-    for found in queue:
+    for found in itertools.islice(queue, REACH):
         yield found
-        if through(found):
-            fresh = [parent for parent in found.all_input_nodes if parent not in seen]
-            seen.update(fresh)
-            queue += fresh
+        fresh = [other for other in itertools.islice(neighbours(found), REACH) if other not in seen]
+        seen.update(fresh)
+        queue += fresh
 
 
 def inline(function: Callable[..., Any], arguments: Any, before: Node) -> tuple[Any, list[Node]]:
@@ -118,14 +106,25 @@ def inline(function: Callable[..., Any], arguments: Any, before: Node) -> tuple[
     return map_arg(traced.output_node().args[0], new.__getitem__), added
 
 
-def laid_out_like(node: Node, model: Node) -> Node:
+@contextlib.contextmanager
+def tentatively(before: Node) -> Iterator[None]:
+    """What the block inserts in front of the node is taken out again, unless the block replaces that node."""
+    last = before.prev
+    try:
+        yield
+    finally:
+        while not before._erased and before.prev is not last:
+            before.graph.erase_node(before.prev)
+
+
+def laid_out_like(node: Node, model: Node, before: Node | None = None) -> Node:
     """`node` with the strides of `model`, which later views were traced against. It copies only if they differ."""
     x, wanted = value((node, model))
     if all(same(x.shape[dim], 1) or same(x.stride(dim), wanted.stride(dim)) for dim in range(x.dim())):
         return node
     order = outermost_first(wanted.stride())
     back = [order.index(dim) for dim in range(x.dim())]
-    return inline(lambda x: x.permute(order).contiguous().permute(back), [node], model)[0]
+    return inline(lambda x: x.permute(order).contiguous().permute(back), [node], before or model)[0]
 
 
 def replace(old: Node, new: Node) -> None:

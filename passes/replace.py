@@ -1,13 +1,12 @@
 """Replaces one attention in a graph by our op, or says why not."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.node import map_arg
 
 from sparse_compile.kernels.methods import Settings, method_of
 from sparse_compile.kernels.sdpa import decide, sharded
@@ -20,50 +19,100 @@ from .graph import value
 from .operands import grids, mask_factors
 from .operands.biases import is_bias
 from .operands.grouped_heads import unrepeated
-from .site import Site, module_path
+from .operands.scalars import known_number, with_scale_inside
+from .scope import Scope
+from .site import Site
+
+RESHAPED = "one of its tensors is reshaped in place later: use `transpose` for `transpose_`, and so on"
+_WIDER = "it keeps its scores in float32, where the GPU kernels would round q and k: cast both as v is cast"
 
 
-def replace_attention(node: Node, call: Attention, settings: Settings, inputs: Mapping[Node, Any]) -> Site:
-    """`node` computes `call`. `inputs` has the real values of the graph's inputs, where they are known."""
-    module, result, mask = module_path(node), value(node), call.attn_mask
-    fake = Attention(*value([call.query, call.key, call.value, mask]), *graph.constant(_scalars(call)))
-    is_sharded = sharded.is_sharded(fake.query)
-    factors = mask_factors.factor(mask, node) if mask is not None and result.dim() <= 4 and not is_sharded else None
+def replace_attention(
+    node: Node, call: Attention, settings: Settings, scope: Scope, module: str, dtype: torch.dtype | None = None
+) -> Site:
+    """`node` computes `call`, in `dtype` where that is wider than its result's."""
+    result, mask = value(node), call.attn_mask
+    fake = Attention(*value([call.query, call.key, call.value, mask]), *_scalars(call, scope))
+    if any(isinstance(x, Tensor) for x in (fake.dropout_p, fake.is_causal, fake.enable_gqa)):
+        return Site(module, False, "its dropout or one of its flags is NumPy's, or a tensor: pass Python's")
+    if scope.effects.is_reshaped([node, *node.all_input_nodes], node):
+        return Site(module, False, RESHAPED)
+    if fake.query.is_nested:
+        return Site(module, False, "the inputs are nested tensors: pad them, and pass a mask")
+    is_sharded, dtype, factors = sharded.is_sharded(fake.query), dtype or result.dtype, None
+    if mask is not None and result.dim() <= 4 and not is_sharded:
+        factors = mask_factors.factor(mask, node, scope.effects)
     by_row = bool(factors.rules) if factors else mask is not None and decide.varies_by_row(fake.attn_mask)
     source = None
     if method_of(settings).needs_grid and not settings.grid and not settings.spans:
-        source = grids.find_grid(call.value)
+        source = scope.grids.find(call.value)
     grid = grids.read_grid(*value(tuple(source))) if source else ()
 
     reason = decide.reason_to_stay_dense(fake, result.dtype, settings, by_row, result.requires_grad, grid)
-    if not reason and mask is not None and fake.attn_mask.is_floating_point() and is_bias(mask, inputs):
+    if not reason and dtype != result.dtype and result.is_cuda:
+        reason = _WIDER
+    if not reason and mask is not None and fake.attn_mask.is_floating_point() and is_bias(mask, scope.inputs):
         reason = "its mask is an additive bias, not only zeros and -inf"
-    shape = "" if fake.query.is_nested else decide.describe_shape(fake)
     if reason:
-        return Site(module, False, reason, shape)
+        return Site(module, False, reason, decide.describe_shape(fake))
 
-    constants = (fake.scale, fake.is_causal, result.dtype, decide.settings_text(settings, result.requires_grad))
-    if is_sharded:  # DTensor's own tracing happens later, in AOTAutograd
-        arguments = (call.query, call.key, call.value, mask, None, *constants, None, module)
-        node.op, node.target, node.args = "call_function", sharded.sharded_attention, arguments
-        node.kwargs = {"result_dims": sharded.sharded_dims(result)}  # later nodes were traced against SDPA's
+    site = Site(module, True, None, decide.describe_shape(fake), decide.length_condition(fake, settings))
+    if isinstance(fake.scale, Tensor):
+        query, fake.scale = graph.inline(with_scale_inside, (call.query, call.scale), node)[0], None
+        call = dataclasses.replace(call, query=query)
+    constants = (fake.scale, fake.is_causal, dtype, decide.settings_text(settings, result.requires_grad))
+    replaced: list[Node] = []
+    if is_sharded:
+        out = _insert_sharded(node, call, (*constants, None, module))
     else:
-        try:
-            _insert_op(node, call, factors, source, constants)
-        except GuardOnDataDependentSymNode:  # raised while tracing, before the graph is changed
-            return Site(module, False, "its layout depends on a size that is computed from data", shape)
-    return Site(module, True, None, shape, decide.length_condition(fake, settings))
+        out, replaced = _insert_op(node, call, factors, source, (*constants, module), scope)
+    if (buffer := node.kwargs.get("out")) is not None:
+        out = graph.inline(Tensor.copy_, (buffer, out), node)[0]
+    graph.replace(node, out)
+    graph.erase_unused(replaced)
+    return site
 
 
-def _scalars(call: Attention) -> list[Any]:
-    return [getattr(call, field.name) for field in dataclasses.fields(call)[4:]]
+def apart_from_later_writes(operands: Any, node: Node, scope: Scope) -> Any:
+    """With a copy for each that is written after `node`. Our backward reads tensors that the model's did not."""
+
+    def kept(x: Node) -> Node:
+        writers = scope.effects.writers(x) if isinstance(value(x), Tensor) else []
+        return graph.inline(torch.clone, [x], node)[0] if writers and writers[-1] > node else x
+
+    return map_arg(operands, kept)
+
+
+def _scalars(call: Attention, scope: Scope) -> list[Any]:
+    given = [getattr(call, field.name) for field in dataclasses.fields(call)[4:]]
+    numbers = [known_number(x, scope.effects) for x in given]
+    return [graph.constant(x) if number is None else number for x, number in zip(given, numbers)]
+
+
+def _insert_sharded(node: Node, call: Attention, constants: Any) -> Node:
+    """DTensor's own tracing happens later, in AOTAutograd. Later nodes were traced against SDPA's placements."""
+    assert value(node).dim() == 4 and value(node).dtype == constants[2]
+    arguments = (call.query, call.key, call.value, call.attn_mask, None, *constants)
+    with node.graph.inserting_before(node):
+        out = node.graph.call_function(
+            sharded.sharded_attention, arguments, {"result_dims": sharded.sharded_dims(value(node))}
+        )
+    out.meta.update(node.meta)
+    return out
 
 
 def _insert_op(
-    node: Node, call: Attention, factors: mask_factors.Factors | None, source: grids.GridSource | None, constants: Any
-) -> None:
-    key, val, repeats = unrepeated(call.key, call.value, node)
-    result, module = value(node), module_path(node)
+    node: Node,
+    call: Attention,
+    factors: mask_factors.Factors | None,
+    source: grids.GridSource | None,
+    constants: Any,
+    scope: Scope,
+) -> tuple[Node, list[Node]]:
+    """Returns the result, and the nodes that it no longer reads."""
+    key, val, repeats = unrepeated(call.query, call.key, call.value, node, scope.effects)
+    result = value(node)
+    is_overwritten = result.requires_grad and bool(scope.effects.writers(node))
 
     def lowered(q: Tensor, k: Tensor, v: Tensor, mask: Any, parts: Any, grid: Any) -> Tensor:
         if repeats:
@@ -71,14 +120,17 @@ def _insert_op(
         rows = rules = None
         if parts:
             mask, rows, rules = mask_factors.assemble(*parts, q, k)  # type: ignore[call-arg]
-        scale, is_causal, dtype, text = constants
+        scale, is_causal, dtype, text, module = constants
         grid = grid and grids.read_grid(*grid)
         out = sparse_attention(q, k, v, mask, rules, scale, is_causal, dtype, text, grid, module)
         out = out if rows is None else torch.where(rows, out, torch.zeros_like(out))
+        out = out.to(result.dtype, copy=True) if is_overwritten or dtype != result.dtype else out
         return out.flatten(0, 1) if out.dim() > result.dim() else out  # hand-written, with the heads in the batch
 
     mask, parts = (None, (factors.keys, factors.rows, factors.rules)) if factors else (call.attn_mask, None)
-    out, _ = graph.inline(lowered, (call.query, key, val, mask, parts, source and tuple(source)), node)
+    operands = (call.query, key, val, mask, parts)
+    if result.requires_grad:
+        operands = apart_from_later_writes(operands, node, scope)
+    out, _ = graph.inline(lowered, (*operands, source and tuple(source)), node)
     assert same(value(out).shape, result.shape)
-    graph.replace(node, graph.laid_out_like(out, node))
-    graph.erase_unused(repeats + (factors.visited if factors else []))
+    return graph.laid_out_like(out, node), repeats + (factors.visited if factors else [])

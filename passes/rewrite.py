@@ -1,27 +1,34 @@
 """The pass: finds every attention in a graph and its subgraphs, and rewrites those that can go sparse."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import parse
+from sparse_compile.kernels.sdpa import libraries
 from sparse_compile.kernels.sdpa.arguments import Attention
 from sparse_compile.kernels.sdpa.eager import decided_attention
 from sparse_compile.kernels.spec.settings import Settings
 
 from . import barriers, graph
+from .effects import Effects
 from .graph import name, value
-from .match import fused_modules, handwritten
+from .match import fused_modules, handwritten, kernel_ops
+from .operands.grids import Grids
 from .replace import replace_attention
+from .scope import Scope
 from .site import Site, matches, module_path
 
+FAULT = "the pass failed on it, which is a fault to report"
+
 _ARGUMENTS = [field.name for field in dataclasses.fields(Attention)]
-_SOFTMAXES = ("softmax", "safe_softmax")
-_KNOWN = ("scaled_dot_product_attention", "decided_attention", *_SOFTMAXES, *fused_modules.NAMES)
+_SDPA = "scaled_dot_product_attention"
+_OUR_OPS = ("sparse_attn::attention", "sparse_attn::block_sparse_attention")
 _LOWERED = "it is one backend's own op: rewrite the graph before it is decomposed"
 
 
@@ -34,92 +41,110 @@ class Rewriter:
     def run(self, module: GraphModule, example_inputs: Sequence[Any] = ()) -> list[Site]:
         """Rewrite in place, and return the sites in the order in which they run."""
         inputs = dict(zip(module.graph.find_nodes(op="placeholder"), example_inputs))
-        return self._walk(module, inputs, barriers.around_graph(module))
+        return _Visit(self, module, inputs, barriers.around_graph(module)).run()
 
     def deselected(self, path: str) -> str | None:
         if self.include is not None and not matches(path, self.include):
             return "no glob of the option 'include' names its module"
         return "the option 'exclude' names its module" if matches(path, self.exclude) else None
 
-    def _walk(self, module: GraphModule, inputs: Mapping[Node, Any], barred: str | None) -> list[Site]:
-        """`barred` is the reason that all of this graph's attention stays dense, if there is one."""
+
+class _Visit:
+    """To one graph. `barred` is the reason that all of its attention stays dense, if there is one."""
+
+    def __init__(self, rewriter: Rewriter, module: GraphModule, inputs: Mapping[Node, Any], barred: str | None) -> None:
+        self.rewriter, self.module, self.barred = rewriter, module, barred
+        self.scope = Scope(inputs, Effects(module.graph), Grids())
+
+    def run(self) -> list[Site]:
         sites, seen = [], set()
-        for node in list(module.graph.nodes):
-            child = getattr(module, str(node.target), None) if node.op == "get_attr" else None
+        for node in list(self.module.graph.nodes):
+            child = getattr(self.module, str(node.target), None) if node.op == "get_attr" else None
             if isinstance(child, GraphModule) and node.target not in seen:
                 seen.add(node.target)
-                sites += self._walk(child, {}, barred or barriers.around_subgraph(str(node.target)))
-            elif not node._erased and (site := self._visit(node, inputs, barred)):
+                barred = self.barred or barriers.around_subgraph(str(node.target))
+                sites += _Visit(self.rewriter, child, {}, barred).run()
+            elif not node._erased and node.op.startswith("call") and (site := self._safely(node)):
                 sites.append(site)
         if any(site.rewritten for site in sites):
-            module.recompile()
+            self.module.recompile()
         return sites
 
-    def _visit(self, node: Node, inputs: Mapping[Node, Any], barred: str | None) -> Site | None:
+    def _safely(self, node: Node) -> Site | None:
+        """The model is valid, so whatever goes wrong here costs one attention its speed, and no more."""
+        try:
+            return self._visit(node)
+        except GuardOnDataDependentSymNode:
+            return self._dense(node, "it depends on a size or a number that is computed from data")
+        except Exception as error:
+            return self._dense(node, f"{FAULT}: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
+
+    def _visit(self, node: Node) -> Site | None:
         operation = name(node)
+        if operation in handwritten.NAMES:
+            found = handwritten.match(node, self.scope.effects)
+            if isinstance(found, handwritten.Match):
+                return self._barred(node) or self._handwritten(found)
+            return self._dense(node, found) if found else None
+        if operation == _SDPA:
+            return self._barred(node) or self._sdpa(node, self.rewriter.settings)
+        if operation in fused_modules.NAMES:
+            return self._barred(node) or self._fused(node)
+        if meaning := kernel_ops.meaning_of(node):
+            with graph.tentatively(node):
+                arguments = self.rewriter.settings, self.scope, self._path(node)
+                return self._barred(node) or kernel_ops.replace(node, meaning, *arguments)
+        if private.op_name(node.target) in _OUR_OPS or (operation and graph.home(node) == "sparse_compile"):
+            return self._ours(node)
         if operation == "flex_attention":
-            return _dense(node, "it is FlexAttention, which has its own pattern")
-        if operation not in _KNOWN:
-            is_lowered = operation.startswith("scaled_dot_product_") and not operation.endswith("backward")
-            return _dense(node, _LOWERED) if is_lowered else None
-        barred = barriers.around_node(node) or barred or self.deselected(module_path(node))
-        if operation == "decided_attention":  # sc.attention: its caller asked for it, with options of its own
-            if barred == barriers.TRANSFORMED:
-                return _dense(node, barred)
-            options = {key: given for key, given in node.kwargs.items() if key not in _ARGUMENTS}
-            return replace_attention(node, _bind(node), parse(graph.constant(options)), inputs)
-        if operation in _SOFTMAXES:
-            if not (found := handwritten.match(node)):
-                return None
-            reason = found if isinstance(found, str) else barred
-            return _dense(node, reason) if reason else self._handwritten(found, inputs)  # type: ignore[arg-type]
-        if barred:
-            return _dense(node, barred)
-        return self._fused(node, inputs) if operation in fused_modules.NAMES else self._sdpa(node, inputs)
+            return self._dense(node, "it is FlexAttention, which has its own pattern")
+        if operation.startswith("scaled_dot_product_") and not operation.endswith("backward"):
+            return self._dense(node, _LOWERED)
+        reason = libraries.foreign_reason(node.target)
+        return self._dense(node, reason) if reason else None
 
-    def _sdpa(self, node: Node, inputs: Mapping[Node, Any]) -> Site:
-        if isinstance(value(node), Tensor):
-            return replace_attention(node, _bind(node), self.settings, inputs)
-        # A graph without shapes, as from symbolic_trace, decides on every call.
-        node.target, node.kwargs = decided_attention, {**node.kwargs, **self.settings.options()}
-        return Site(module_path(node), True)
+    def _barred(self, node: Node) -> Site | None:
+        reason = barriers.around_node(node) or self.barred or self.rewriter.deselected(self._path(node))
+        return self._dense(node, reason) if reason else None
 
-    def _fused(self, node: Node, inputs: Mapping[Node, Any]) -> Site:
-        expanded = fused_modules.expand(node) if value(node) is not None else "the graph has no shapes"
-        if isinstance(expanded, str):
-            return _dense(node, expanded)
-        out, added = expanded
-        site = self._sdpa(next(new for new in added if name(new) == "scaled_dot_product_attention"), inputs)
+    def _ours(self, node: Node) -> Site:
+        """Its caller asked for it, with options of its own."""
+        if node.target is not decided_attention or not isinstance(value(node), Tensor):
+            return Site(self._path(node), True)
+        if barriers.TRANSFORMED in (barriers.around_node(node), self.barred):
+            return self._dense(node, barriers.TRANSFORMED)
+        options = {key: given for key, given in node.kwargs.items() if key not in _ARGUMENTS}
+        return self._sdpa(node, parse(graph.constant(options)))
+
+    def _sdpa(self, node: Node, settings: Settings) -> Site:
+        if not isinstance(value(node), Tensor):  # a graph without shapes, as from symbolic_trace, decides on every call
+            node.target, node.kwargs = decided_attention, {**node.kwargs, **settings.options()}
+            return Site(self._path(node), True)
+        call = Attention(*node.args, **{key: given for key, given in node.kwargs.items() if key in _ARGUMENTS})
+        with graph.tentatively(node):
+            return replace_attention(node, call, settings, self.scope, self._path(node))
+
+    def _fused(self, node: Node) -> Site:
+        with graph.tentatively(node):
+            expanded = fused_modules.expand(node) if value(node) is not None else "the graph has no shapes"
+            if isinstance(expanded, str):
+                return self._dense(node, expanded)
+            out, added = expanded
+            site = self._sdpa(next(new for new in added if name(new) == _SDPA), self.rewriter.settings)
+            if site.rewritten:
+                fused_modules.substitute(node, out)
+            return site
+
+    def _handwritten(self, found: handwritten.Match) -> Site:
+        with graph.tentatively(found.result):
+            call, path = handwritten.operands(found), self._path(found.result)
+            site = replace_attention(found.result, call, self.rewriter.settings, self.scope, path, found.dtype)
         if site.rewritten:
-            fused_modules.substitute(node, out)
-        else:
-            graph.erase_unused(added)
+            graph.erase_unused(found.inner)
         return site
 
-    def _handwritten(self, found: handwritten.Match, inputs: Mapping[Node, Any]) -> Site:
-        call = found.call
-        added: list[Node] = []
+    def _dense(self, node: Node, reason: str) -> Site:
+        return Site(self._path(node), False, reason)
 
-        def insert(function: Callable[..., Tensor], *arguments: Any) -> Node:
-            out, nodes = graph.inline(function, arguments, found.result)
-            added.extend(nodes)
-            return out
-
-        if found.key_is_transposed:
-            call.key = insert(Tensor.transpose, call.key, -1, -2)
-        for operand in found.folded:
-            setattr(call, operand, insert(torch.unflatten, getattr(call, operand), 0, (-1, found.heads)))
-        if isinstance(call.attn_mask, handwritten.Fill):
-            call.attn_mask = insert(handwritten.as_mask, *call.attn_mask)
-        site = replace_attention(found.result, call, self.settings, inputs)
-        graph.erase_unused(added + (found.inner if site.rewritten else []))
-        return site
-
-
-def _bind(node: Node) -> Attention:
-    keywords = {key: given for key, given in node.kwargs.items() if key in _ARGUMENTS}
-    return Attention(*node.args, **keywords)
-
-
-def _dense(node: Node, reason: str) -> Site:
-    return Site(module_path(node), False, reason)
+    def _path(self, node: Node) -> str:
+        return module_path(node)

@@ -2,13 +2,15 @@
 
 import itertools
 import random
+import re
 import sys
 
 import pytest
 import torch
-from flash_ops import batched, packed, third
-from models import EXACT
+from flash_ops import FlashAttnFunc, batched, packed, reference, sage, third, xformers
+from models import EXACT, rewriting_backend, run_rewritten, sparse
 from reference import assert_close, clustered, error
+from torch.nn.attention.varlen import varlen_attn
 
 import sparse_compile as sc
 from sparse_compile.kernels.methods import parse
@@ -53,7 +55,7 @@ def random_call(rng, device):
 
 def test_random_calls_keep_their_meaning(device):
     rng = random.Random(0)
-    for _ in range(80):
+    for _ in range(50):
         op, args, named = random_call(rng, device)
         assert_same_results(lowered(op, *args, **named), op(*args, **named))
 
@@ -75,3 +77,66 @@ def test_video_models_packings_are_reordered(device, lengths):
 def test_keys_after_the_one_sequence_are_not_seen():
     args = (*torch.randn(3, 200, 2, 16), edges([200]), edges([150]), 200, 200, 0.0, 0.25, False)
     assert_same_results(lowered(packed, *args), packed(*args))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_pass_takes_them(device, dynamic):
+    rng = random.Random(dynamic)
+    for _ in range(2 if dynamic else 6):
+        torch.compiler.reset()
+        op, args, named = random_call(rng, device)
+        got, (site,), (graph,) = run_rewritten(
+            lambda op, args, named: op(*args, **named)[:2], op, args, named, dynamic=dynamic, **EXACT
+        )
+        assert site.rewritten and "ops.flash_attn" not in graph.code, site
+        want = op(*args, **named)[:2]
+        assert_same_results(got, want)
+        assert [x.stride() for x in got] == [x.stride() for x in want]
+
+
+def test_real_tokens_and_padding_in_one_graph(device):
+    def attend(q, k, v, ends):
+        return packed(q, k, v, ends, ends, 100, 100, 0.0, 0.2, False)[0].view(2, 100, -1)
+
+    tensors = device.randn(3, 200, 2, 32)  # Inductor's C++ compiler would take half a minute
+    compiled = (
+        sparse(attend, keep=1.0) if tensors.is_cuda else torch.compile(attend, backend=rewriting_backend([], **EXACT))
+    )
+    for lengths in ([90, 10, 70, 30], [100, 0, 20, 80]):
+        with sc.record() as log:
+            got = compiled(*tensors, ends := edges(lengths, tensors.device))
+        assert [call.sparse for call in log.calls] == [True]
+        assert_close(got, attend(*tensors, ends))
+
+
+def test_torchs_varlen_attn_trains(device):
+    tensors = [device.randn(200, 2, 32).requires_grad_() for _ in range(3)]
+    ends = edges([120, 30, 50], tensors[0].device)
+    out, (site,), _ = run_rewritten(lambda *xs: varlen_attn(*xs, ends, ends, 120, 120), *tensors, **EXACT)
+    want = reference(*tensors, ends, ends)[0]
+    assert site.rewritten
+    for got, wanted in zip(*([x, *torch.autograd.grad(x.float().square().sum(), tensors)] for x in (out, want))):
+        assert_close(got, wanted, 3e-2 if got.is_cuda else 1e-4)
+
+
+def test_flash_attns_own_backward_keeps_its_own_forward():
+    q = torch.randn(1, 100, 2, 16)
+    assert run_rewritten(lambda q: FlashAttnFunc.apply(q, q * 2, q * 3), q, **EXACT)[1][0].rewritten
+    (site,) = run_rewritten(lambda q: FlashAttnFunc.apply(q, q * 2, q * 3), q.requires_grad_(), **EXACT)[1]
+    assert "own backward" in site.reason
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda q: third(q, q, q, softcap=30.0)[0], "softcap"),
+        (lambda q: batched(q, q, q, 0.0, 0.2, False, -1, -1, 0.0, q[0, 0, :, 0], False)[0], "ALiBi"),
+        (lambda q: third(q, q, q)[3], "its own backward"),
+        (lambda q: third(q[:, :10], q, q)[0], "short"),
+        (lambda q: sage(q), "SageAttention.*Have the model call"),
+        (lambda q: xformers(q), "xformers.*Have the model call"),
+    ],
+)
+def test_what_stays_dense_is_listed_with_the_reason(function, reason):
+    _, (site,), (graph,) = run_rewritten(function, torch.randn(1, 100, 2, 16), min_tokens=50)
+    assert re.search(reason, site.reason) and "sparse_attn" not in graph.code

@@ -29,7 +29,7 @@ _TUNING = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "determi
 _IMPLIED = ("enable_gqa", "rotary_interleaved")  # by the shapes, and by arguments that are refused
 _FEATURES = {"dropout_p": "dropout", "softcap": "a softcap", "alibi_slopes": "ALiBi, an additive bias"}
 _FEATURES |= dict.fromkeys(("block_table", "page_table"), "a paged cache")
-_REMAINDER = decide.settings_text(parse({"keep": 1.0, "min_tokens": 0}), True)
+_REMAINDER = parse({"keep": 1.0, "min_tokens": 0, "auxiliary": True})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,7 +184,6 @@ def _by_sample(call: Flash, batch: Attention, text: str, module: str) -> tuple[T
     served = (first == main_first) & (last == main_last) & (first >= column[:, :1]) & (last <= column[:, -1:])
     out, lse = attend(main_first, main_last)
     left = first.masked_fill(served, call.k.shape[0]).flatten(), last.masked_fill(served, -1).flatten()
-    rest_out, rest_lse = (
-        x[0].unflatten(1, (samples, -1)).transpose(0, 1) for x in _within(call, *left, _REMAINDER, module)
-    )
+    rest = _within(call, *left, decide.settings_text(_REMAINDER, True), module)
+    rest_out, rest_lse = (x[0].unflatten(1, (samples, -1)).transpose(0, 1) for x in rest)
     return out.where(served[:, None, :, None], rest_out), lse.where(served[:, None], rest_lse)

@@ -1,6 +1,6 @@
-"""Recognises attention written as a product, a softmax and a product."""
+"""Recognises attention written as a product, a softmax and a product, and proves that SDPA would mean the same."""
 
-import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,58 +8,139 @@ from torch import Tensor
 from torch.fx import Node
 
 from sparse_compile.kernels.sdpa.arguments import Attention
-from sparse_compile.kernels.spec.masks import HIDING_BIAS
 from sparse_compile.kernels.spec.shapes import same
 
 from .. import graph
+from ..effects import Effects
 from ..graph import argument, constant, name, value
+from ..operands.scalars import is_numpy_input
+from . import logits, products
+from .logits import Fill
 
-_CASTS = ("to", "to_copy", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone")
-_PRODUCTS = ("matmul", "bmm", "mm", "einsum", "baddbmm")
-_UNPROVABLE = "its logits are changed by more than a scale and one mask"
+SOFTMAXES = ("softmax", "safe_softmax", "special_softmax")
+NAMES = (*SOFTMAXES, "exp")
+
+_UNPROVABLE = "its logits or weights are changed by more than a scale and one mask"
+_SUMS_CHANNELS = (*products.NAMES, "linear", "addmm", "conv1d", "conv2d", "conv3d", "convolution")
 
 
 class Match(NamedTuple):
-    call: Attention  # its key may still be transposed, and its mask may still be a `Fill`
+    call: Attention  # as the graph has it: `operands` makes it SDPA's
     key_is_transposed: bool
     result: Node  # the second product
     inner: list[Node]  # from the first product to the weights
+    dtype: torch.dtype  # to compute in
+    is_frozen: bool  # whether the weights are made without gradients
+    power: tuple[Node, int] | None  # a further factor of the scale, and its exponent
     folded: tuple[str, ...] = ()  # the operands that are (batch x heads, tokens, dim) while the mask has heads apart
     heads: int = 1
 
 
-class Fill(NamedTuple):
-    condition: Any
-    hides_where_true: bool
-    is_infinite: bool
-
-
-def match(softmax: Node) -> Match | str | None:
+def match(softmax: Node, effects: Effects) -> Match | str | None:
     """The attention around a softmax, or the reason that it cannot be replaced, or None if this is no attention."""
-    logits = argument(softmax, 0, "input")
     if not isinstance(weights := value(softmax), Tensor) or weights.dim() < 2:
         return None
-    result, after = _weighted_sum(softmax)
-    if result is None or argument(softmax, 1, "dim") not in (-1, weights.dim() - 1):
+    if name(softmax) == "exp":
+        return "its softmax is written out with exp" if _lies_between_products(softmax) else None
+    if argument(softmax, 1, "dim") not in (-1, weights.dim() - 1):
         return None
-    if (found := _scores(logits)) is None:
-        alike = graph.ancestors(softmax, through=lambda node: _has_matrices_like(node, weights))
-        return _UNPROVABLE if any(name(x) in _PRODUCTS and _has_matrices_like(x, weights) for x in alike) else None
-    product, before, scale, mask = found
-    if scale is None:
-        return _UNPROVABLE
-    inner = [product, *reversed(before), softmax, *after]
-    if any(len(graph.readers(node)) != 1 for node in inner):
-        return "its weights or logits are returned or used elsewhere"
-    query, key, transposed, alpha = _operands(product)  # type: ignore[misc]
-    values, mask_node = _factors(result)[1], mask.condition if isinstance(mask, Fill) else mask
-    if graph.is_written([query, key, values, mask_node], product, result, ignoring=inner):
-        return "its inputs are overwritten between the two products"
-    dropout = max((_dropout(node) for node in after), default=0.0)
-    matched = Match(Attention(query, key, values, mask, dropout, False, scale * alpha), transposed, result, inner)
+    if weights.is_nested:
+        return "the inputs are nested tensors" if _lies_between_products(softmax) else None
+    after = _weighted_sum(softmax)
+    if not after or not (scores := logits.read(softmax, effects)):
+        return _UNPROVABLE if _lies_between_products(softmax) else None
+    inner, result = [*scores.nodes, softmax, *after[:-1]], after[-1]
+    first, values = products.read(inner[0]), products.factors(result)[1]
+    assert first is not None
+    mask, power = scores.masking and scores.masking.mask, scores.scaling and scores.scaling.power
+    mask_node = mask.condition if isinstance(mask, Fill) else mask
+    reads = [(first.left, inner[0]), (first.right, inner[0]), (values, result)]
+    reads += [(x, step.node) for x, step in ((mask_node, scores.masking), (power and power[0], scores.scaling)) if step]
+    if reason := _obstacle(inner, result, reads, effects):
+        return reason
+
+    call = Attention(
+        first.left, first.right, values, mask, max(map(_dropout, after)), False, scores.scale * first.alpha
+    )
+    switches = effects.switches_gradients(inner[0], result)
+    is_frozen = switches and not value(inner[-1]).requires_grad
+    if switches and not is_frozen and not _passes_gradients(inner, effects):
+        return "a part of it runs without gradients"
+    dtype = torch.promote_types(value(inner[0]).dtype, value(result).dtype)
+    # q and k that were widened only for their product lose nothing in the op, which sums in fp32.
+    if not power and all(_is_widened(x, value(result).dtype, inner[0], effects) for x in first[:2]):
+        dtype = value(result).dtype if dtype == torch.float32 else dtype
+    found = Match(call, first.is_transposed, result, inner, dtype, is_frozen, power)
     if all(same(value(node).shape, weights.shape) for node in inner):
-        return matched
-    return _with_heads_unfolded(matched, value(mask_node)) or "its mask or a view changes the shape of its logits"
+        return found
+    return _with_heads_unfolded(found, value(mask_node)) or "its mask or a view changes the shape of its logits"
+
+
+def operands(found: Match) -> Attention:
+    """Insert what makes SDPA's arguments of the match's, in front of its result."""
+    call = Attention(**vars(found.call))
+
+    def insert(function: Callable[..., Any], *arguments: Any) -> Any:
+        return graph.inline(function, arguments, found.result)[0]
+
+    if found.power:
+        call.scale = insert(lambda scale, x, exponent: scale * x**exponent, call.scale, *found.power)
+    if found.key_is_transposed:
+        call.key = insert(Tensor.transpose, call.key, -1, -2)
+    for operand in found.folded:
+        setattr(call, operand, insert(torch.unflatten, getattr(call, operand), 0, (-1, found.heads)))
+    for operand in ("query", "key", "attn_mask") if found.is_frozen else ():
+        if isinstance(x := getattr(call, operand), Node) and value(x).requires_grad:
+            setattr(call, operand, insert(Tensor.detach, x))
+    if isinstance(fill := call.attn_mask, Fill):
+        call.attn_mask = insert(torch.logical_not, fill.condition) if fill.hides_where_true else fill.condition
+        if not fill.is_infinite:
+            call.query, call.attn_mask = insert(_finitely_filled, call.query, call.attn_mask)
+    return call
+
+
+def _finitely_filled(q: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+    """A fully hidden row gets even weights, as under the most negative bias. They depend on neither q nor k."""
+    bias = torch.full_like(visible, torch.finfo(torch.bfloat16).min, dtype=torch.bfloat16).masked_fill(visible, 0)
+    return q.masked_fill(~visible.any(-1, keepdim=True), 0), bias
+
+
+def _obstacle(inner: list[Node], result: Node, reads: list[tuple[Any, Node]], effects: Effects) -> str | None:
+    """The op reads each operand where the result is made, and nothing is left of the nodes in between."""
+    own, inputs = {*inner, result}, [x for x, _ in reads]
+    if own.intersection(inputs) or not all(own.issuperset(graph.readers(node)) for node in inner):
+        return "its weights or logits are returned or used elsewhere"
+    if not all(own.issuperset(effects.of(node).written) for node in inner):
+        return "its logits or weights are written into another tensor"
+    buffer = result.kwargs.get("out")
+    if effects.of(result).written - {buffer} or (buffer and not same(value(buffer).shape, value(result).shape)):
+        return "its result is written into another tensor"
+    if buffer in own:
+        return "its weights or logits are returned or used elsewhere"
+    if any(effects.is_changed([x], reader, result) for x, reader in reads) or effects.is_reshaped(own, inner[0]):
+        return "its tensors are overwritten between the two products, or reshaped in place"
+    if any(x.device != value(result).device for x in value([x for x in inputs if not is_numpy_input(x)])):
+        return "its tensors are on several devices"
+    return None
+
+
+def _passes_gradients(inner: list[Node], effects: Effects) -> bool:
+    """With gradients switched on the way. An update in place under `no_grad` changes the numbers alone."""
+    return value(inner[0]).requires_grad and not any(effects.of(node).written for node in inner)
+
+
+def _is_widened(node: Node, dtype: torch.dtype, reader: Node, effects: Effects) -> bool:
+    chain = [node]
+    while value(node).dtype != dtype and len(chain) < graph.REACH and node.args:
+        source: Any = node.args[0]
+        is_view = isinstance(source, Node) and source in effects.of(node).shared and not effects.of(node).written
+        is_view = is_view and getattr(value(source), "dtype", None) == value(node).dtype
+        if not (is_view or name(node) in (*logits.CASTS, "reshape", "flatten")) or value(node).dtype != torch.float32:
+            return False
+        chain.append(node := source)
+    if value(node).dtype != dtype:
+        return False
+    return len(chain) == 1 or not effects.is_changed(chain[:-1], chain[-2], reader)
 
 
 def _with_heads_unfolded(found: Match, mask: Tensor | None) -> Match | None:
@@ -71,117 +152,11 @@ def _with_heads_unfolded(found: Match, mask: Tensor | None) -> Match | None:
     flat = (wide[0] * wide[1], *wide[2:])
     folded = ("query", "key") * (len(shapes[0]) == 3) + ("value",) * (len(shapes[-1]) == 3)
     for node, before, shape in zip(found.inner, shapes[:1] + shapes, shapes):
-        if not (same(shape, wide) or same(shape, flat)) or not (same(shape, before) or _folds_heads(node)):
+        if not (same(shape, wide) or same(shape, flat)) or not (same(shape, before) or logits.folds_heads(node)):
             return None
     if not all(same(value(getattr(found.call, operand)).shape[:-2], flat[:1]) for operand in folded):
         return None
     return found._replace(folded=folded, heads=constant(wide[1]))
-
-
-def _has_matrices_like(node: Any, model: Tensor) -> bool:
-    return isinstance(x := value(node), Tensor) and same(x.shape[-2:], model.shape[-2:])
-
-
-def _folds_heads(node: Node) -> bool:
-    """Whether a view changes the leading dimensions alone."""
-    if name(node) not in ("view", "reshape", "unsafe_view", "flatten", "unflatten") or not node.args:
-        return False
-    return _has_matrices_like(node.args[0], value(node)) and value(node.args[0]).dtype == value(node).dtype
-
-
-def as_mask(condition: Tensor, hides_where_true: bool, is_infinite: bool) -> Tensor:
-    """On tensors. A finite fill gives a fully hidden row even weights, as the most negative bias does."""
-    visible = ~condition if hides_where_true else condition
-    if is_infinite:
-        return visible
-    return torch.full_like(visible, torch.finfo(torch.bfloat16).min, dtype=torch.bfloat16).masked_fill(visible, 0)
-
-
-def _factors(node: Node) -> Any:
-    """The two tensors of a product."""
-    if name(node) == "einsum":
-        return node.args[1] if len(node.args) == 2 else node.args[1:]
-    return node.args[1:3] if name(node) == "baddbmm" else node.args[:2]
-
-
-def _einsum_is_transposed(node: Node) -> bool | None:
-    """True for `...id,...dj->...ij`, False for `...id,...jd->...ij`, and None for any other equation."""
-    inputs, _, result = str(node.args[0]).replace(" ", "").replace("...", "*").partition("->")
-    if inputs.count(",") != 1 or len(result) < 2 or len(set(result)) != len(result):
-        return None
-    left, right = inputs.split(",")
-    batch, row, column, inner = result[:-2], result[-2], result[-1], left[-1]
-    if left != batch + row + inner or inner in result or "*" in (row, column, inner):
-        return None
-    return {batch + inner + column: True, batch + column + inner: False}.get(right)
-
-
-def _operands(node: Any) -> tuple[Node, Node, bool, float] | None:
-    """For a matrix product: both sides, whether the right is (inner, columns), and a factor."""
-    operation = name(node)
-    if operation not in _PRODUCTS or len(sides := _factors(node)) != 2:
-        return None
-    if not all(isinstance(x, Tensor) and x.dim() >= 2 for x in value(list(sides))):
-        return None
-    if operation == "baddbmm" and constant(node.kwargs.get("beta", 1)) != 0:
-        return None
-    transposed = _einsum_is_transposed(node) if operation == "einsum" else True
-    return None if transposed is None else (sides[0], sides[1], transposed, constant(node.kwargs.get("alpha", 1)))
-
-
-def _number(x: Any) -> float | None:
-    if name(x) in ("tensor", "scalar_tensor") or (name(x) == "full" and not x.args[0]):
-        x = x.args[name(x) == "full"]
-    return constant(x) if isinstance(value(x), (int, float, torch.SymFloat)) else None
-
-
-def _scores(node: Any) -> tuple[Node, list[Node], float | None, Any] | None:
-    """Walk back to the first product. Returns it, the nodes passed, the scale (None if unprovable) and the mask."""
-    passed: list[Node] = []
-    scale: float | None = 1.0
-    mask = None
-    while not _operands(node):
-        if not isinstance(node, Node) or not node.args or len(passed) > 8:
-            return None
-        passed.append(node)
-        step = _step(node)
-        if step is None:
-            return None
-        node, factor, found = step
-        # A scale applied after a mask scales the mask too, which only -inf survives.
-        scaled_mask = found is not None and scale != 1 and not (isinstance(found, Fill) and found.is_infinite)
-        if factor is None or scale is None or scaled_mask or (found is not None and (mask is not None or scale <= 0)):
-            scale = None
-        else:
-            scale, mask = scale * factor, mask if found is None else found
-    return node, passed, scale, mask
-
-
-def _step(node: Node) -> tuple[Any, float | None, Any] | None:
-    """One change to the logits: its input, its factor (None if it is not a scale or a mask), and its mask."""
-    operation, (first, *rest) = name(node), node.args
-    if operation in _CASTS or _folds_heads(node):
-        return first, 1.0 if value(node).is_floating_point() else None, None
-    if operation in ("mul", "imul", "div", "truediv", "itruediv") and len(rest) == 1 and not node.kwargs:
-        if "mul" in operation and not isinstance(value(first), Tensor):
-            first, rest = rest[0], [first]
-        number = _number(rest[0])
-        return first, None if not number else number if "mul" in operation else 1 / number, None
-    if operation in ("add", "iadd") and len(rest) == 1 and not node.kwargs:
-        logits, bias = (first, rest[0]) if _scores(first) else (rest[0], first)
-        is_mask = isinstance(value(bias), Tensor) and value(bias).is_floating_point()
-        return logits, 1.0 if is_mask else None, bias if is_mask else None
-    if operation in ("masked_fill", "where") and len(rest) == 2:
-        if operation == "masked_fill" or node.op == "call_method":
-            logits, condition, fill, hides = first, rest[0], rest[1], operation == "masked_fill"
-        else:
-            hides = _number(rest[0]) is not None
-            logits, condition, fill = rest[hides], first, rest[not hides]
-        number = _number(fill)
-        if number is None or number > HIDING_BIAS:
-            return logits, None, None
-        return logits, 1.0, Fill(condition, hides, number == -math.inf)
-    return (first, None, None) if operation in ("tanh", "sub", "clamp") else None
 
 
 def _dropout(node: Node) -> float:
@@ -191,14 +166,38 @@ def _dropout(node: Node) -> float:
     return constant(argument(node, 1, "p", 0.5)) if active else 0.0
 
 
-def _weighted_sum(node: Node) -> tuple[Node | None, list[Node]]:
-    """Walk on from the softmax to the product with the values. Returns it and the nodes passed."""
-    for user in graph.readers(node):
-        if (found := _operands(user)) and found[0] is node and found[1] is not node and found[2:] == (True, 1):
-            return user, []
-        passes_on = name(user) in (*_CASTS, "dropout") or _folds_heads(user)
-        if passes_on and user.args and user.args[0] is node and value(user).is_floating_point():
-            result, passed = _weighted_sum(user)
-            if result is not None:
-                return result, [user, *passed]
-    return None, []
+def _weighted_sum(softmax: Node) -> list[Node]:
+    """The nodes after the softmax, up to the product with the values. Empty if there is no such way."""
+
+    def passes_on(node: Node) -> bool:
+        return node is softmax or (bool(node.args) and (name(node) == "dropout" or logits.keeps_numbers(node)))
+
+    ways: dict[Any, list[Node]] = {softmax: []}
+    for node in graph.descendants(softmax, through=ways.__contains__):
+        if (found := products.read(node)) and found.left in ways and found.is_transposed and found.alpha == 1:
+            return [*ways[found.left], node]
+        if node is not softmax and passes_on(node) and isinstance(node.args[0], Node) and node.args[0] in ways:
+            ways[node] = [*ways[node.args[0]], node]
+    return []
+
+
+def _lies_between_products(softmax: Node) -> bool:
+    """Whether this looks like attention of some kind, such as one with sinks, which a report should list."""
+    rows = value(softmax).shape[-2]
+
+    def has_the_rows(node: Node) -> bool:
+        return isinstance(x := value(node), Tensor) and x.dim() > 1 and any(same(n, rows) for n in x.shape[-2:])
+
+    def leads_on(node: Node) -> bool:
+        return has_the_rows(node) and name(node) not in _SUMS_CHANNELS
+
+    def is_product(node: Node) -> bool:
+        return name(node) in products.NAMES and len(products.factors(node)) > 1
+
+    def mixes_activations(node: Node) -> bool:  # a router multiplies by a weight
+        return is_product(node) and not any(isinstance(x, torch.nn.Parameter) for x in value(products.factors(node)))
+
+    before = graph.ancestors(softmax, leads_on)
+    return any(mixes_activations(x) and has_the_rows(x) for x in before) and any(
+        map(is_product, graph.descendants(softmax, leads_on))
+    )

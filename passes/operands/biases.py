@@ -15,7 +15,10 @@ from sparse_compile.kernels.spec.masks import HIDING_BIAS
 from .. import graph
 from ..graph import name, value
 
-_KEEPS_A_MASK = graph.VIEWS | frozenset(
+_KEEPS_A_MASK = frozenset(
+    "view view_as reshape reshape_as unsafe_view flatten unflatten expand expand_as broadcast_to squeeze unsqueeze "
+    "transpose permute movedim t getattr getitem slice select narrow split chunk unbind alias detach contiguous to "
+    "type_as bool float half bfloat16 "
     "zeros zeros_like new_zeros full full_like new_full tensor scalar_tensor lift_fresh_copy where masked_fill fill "
     "triu tril cat stack pad constant_pad_nd clone to_copy copy repeat repeat_interleave add iadd minimum".split()
 )

@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.fx import Node
 
 from sparse_compile.kernels.spec.shapes import same
 
-from .. import graph
 from ..graph import argument, name, value
 
 
@@ -19,23 +18,53 @@ class GridSource(NamedTuple):
     dim: int  # of that concatenation
 
 
-def find_grid(values: Node) -> GridSource | None:
-    tokens, history = value(values).shape[-2], list(graph.ancestors(values))
-    for patches in (node for node in history if name(node) in ("conv2d", "conv3d", "convolution")):
-        shape = value(patches).shape
-        if len(shape) < 4:
-            continue
-        count = math.prod(shape[2:])
-        if same(count, tokens):
-            return GridSource(patches, [], 0)
-        for joined in (node for node in history if name(node) in ("cat", "concat")):
-            parts, dim = argument(joined, 0, "tensors"), argument(joined, 1, "dim", 0)
-            if not isinstance(parts, (list, tuple)) or not same(value(joined).shape[dim], tokens):
-                continue
+class _Origin(NamedTuple):
+    tokens: Any
+    patches: Node
+    joined: Node  # the concatenation that gives this many tokens, or else the convolution
+    position: int = 0  # of the patches in it
+
+
+class Grids:
+    """Of one graph. Each node inherits its inputs' grids, so that no attention has to search all that is before it."""
+
+    def __init__(self) -> None:
+        self._origins: dict[Node, list[_Origin]] = {}
+
+    def find(self, values: Node) -> GridSource | None:
+        pending = [values]
+        while pending:
+            if unknown := [x for x in pending[-1].all_input_nodes if x not in self._origins]:
+                pending += unknown
+            elif (node := pending.pop()) not in self._origins:
+                self._origins[node] = self._inherit(node)
+        found = next((x for x in self._origins[values] if same(x.tokens, value(values).shape[-2])), None)
+        if found is None or found.joined is found.patches:
+            return found and GridSource(found.patches, [], 0)
+        parts, dim = _joined(found.joined)
+        return GridSource(found.patches, list(parts[: found.position]), dim)
+
+    def _inherit(self, node: Node) -> list[_Origin]:
+        found, result = [], value(node)
+        if name(node) in ("conv2d", "conv3d", "convolution") and result.dim() >= 4:
+            found.append(_Origin(math.prod(result.shape[2:]), node, node))
+        elif name(node) in ("cat", "concat"):
+            parts, dim = _joined(node)
             for position, part in enumerate(parts):
-                if same(value(part).shape[dim], count) and patches in graph.ancestors(part):
-                    return GridSource(patches, list(parts[:position]), dim)
-    return None
+                alone = [x for x in self._origins[part] if x.joined is x.patches and value(part).dim() == result.dim()]
+                whole = [x for x in alone if same(x.tokens, value(part).shape[dim])]
+                found += [_Origin(result.shape[dim], x.patches, node, position) for x in whole[:1]]
+        found += [x for parent in node.all_input_nodes for x in self._origins[parent]]
+        # For each count of tokens, a convolution goes before a concatenation, and then the latest wins.
+        latest = {}
+        for origin in sorted(found, key=lambda x: (x.joined is x.patches, x.joined, -x.position)):
+            latest[origin.tokens.node.expr if isinstance(origin.tokens, SymInt) else origin.tokens] = origin
+        return list(latest.values())
+
+
+def _joined(node: Node) -> tuple[Sequence[Node], int]:
+    parts = argument(node, 0, "tensors")
+    return parts if isinstance(parts, (list, tuple)) else (), argument(node, 1, "dim", node.kwargs.get("axis", 0))
 
 
 def read_grid(patches: Tensor, earlier: Sequence[Tensor], dim: int) -> list[Any]:

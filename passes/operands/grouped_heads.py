@@ -6,11 +6,11 @@ from torch.fx import Node
 
 from sparse_compile.kernels.spec.shapes import same
 
-from .. import graph
+from ..effects import Effects
 from ..graph import argument, name, value
 
 
-def unrepeated(key: Node, val: Node, reader: Node) -> tuple[Node, Node, list[Node]]:
+def unrepeated(query: Node, key: Node, val: Node, reader: Node, effects: Effects) -> tuple[Node, Node, list[Node]]:
     """The two sources and the nodes that repeat them, or the inputs themselves.
 
     A source is (batch, key heads, tokens, dim), or has one more dimension of size 1 after the heads.
@@ -18,8 +18,14 @@ def unrepeated(key: Node, val: Node, reader: Node) -> tuple[Node, Node, list[Nod
     found = _source(key), _source(val)
     if not (found[0] and found[1]) or not same(value(found[0][-1]).shape[1], value(found[1][-1]).shape[1]):
         return key, val, []
-    if any(graph.is_written(chain, chain[-2], reader) for chain in found):
+    if value(query).dim() < 3 or same(value(query).shape[-3], 1):  # then the result has as many heads as the keys
         return key, val, []
+    if not same(value(key).shape[1], value(val).shape[1]):
+        return key, val, []
+    for chain in found:
+        cuts_gradients = value(chain[-1]).requires_grad and effects.switches_gradients(chain[-2], reader)
+        if cuts_gradients or effects.is_changed(chain, chain[-2], reader):
+            return key, val, []
     return found[0][-1], found[1][-1], found[0][:-1] + found[1][:-1]
 
 
@@ -30,7 +36,8 @@ def _source(node: Any) -> list[Node]:
         return []
 
     def skip(*operations: str) -> bool:
-        found = name(chain[-1]) in operations and bool(chain[-1].args)
+        found = name(last := chain[-1]) in operations and bool(last.args)
+        found = found and value(last.args[0]).dtype == value(last).dtype
         if found:
             chain.append(chain[-1].args[0])
         return found

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from sparse_compile.kernels.spec.shapes import same, with_rank
 
-from .. import graph
-from ..graph import argument, name, value
+from ..effects import Effects
+from ..graph import REACH, argument, name, value
 
-FAR = 2**62  # stands for no bound
+LEAST, GREATEST = -(2**63), 2**63 - 1  # they stand for no bound
 _SWAPPED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 _NEGATED = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 _CASTS = ("to", "to_copy", "bool", "contiguous", "clone", "alias", "expand", "broadcast_to")
@@ -30,17 +31,19 @@ class Factors:
     visited: list[Node] = dataclasses.field(default_factory=list)  # the nodes that the factors replace
 
 
-def factor(mask: Node, reader: Node) -> Factors | None:
+def factor(mask: Node, reader: Node, effects: Effects) -> Factors | None:
     """None if some part needs the whole matrix, or changes before `reader` would have read it."""
     factors = Factors()
     if value(mask).dtype != torch.bool or not _collect(mask, False, factors) or not factors.visited:
         return None
     leaves = [term[0] for term in factors.keys + factors.rows] + [x for rule in factors.rules for x in rule[::2]]
-    if any(graph.is_written([x], x, reader) for x in factors.visited) or graph.is_written(
-        leaves, min(factors.visited), reader
-    ):
+    if any(isinstance(x, Tensor) and x.device != value(mask).device for x in value(leaves)):
         return None
-    return factors
+    if any(effects.of(x).written or effects.is_changed([x], x, reader) for x in factors.visited):
+        return None
+    parts = set(factors.visited)
+    reads = [(x, part) for part in parts for x in part.all_input_nodes if x not in parts]
+    return None if any(effects.is_changed([x], part, reader) for x, part in reads) else factors
 
 
 def assemble(keys: Any, rows: Any, rules: Any, q: Tensor, k: Tensor) -> tuple[Any, Any, Any]:
@@ -54,14 +57,22 @@ def assemble(keys: Any, rows: Any, rules: Any, q: Tensor, k: Tensor) -> tuple[An
     for label, relation, number, offset in rules:
         label = torch.arange(k.shape[-2], device=k.device) if label is None else label
         number = torch.arange(q.shape[-2], device=q.device)[:, None] if number is None else number
-        edge = with_rank(number.long(), 4) + (offset + {"lt": -1, "gt": 1}.get(relation, 0))
+        edge = _saturated_sum(with_rank(number.long(), 4), offset, {"lt": -1, "gt": 1}.get(relation, 0))
         labels.append(with_rank(label.long(), 4))
-        bounds.append(torch.full_like(edge, -FAR) if relation in ("lt", "le") else edge)
-        bounds.append(torch.full_like(edge, FAR) if relation in ("gt", "ge") else edge)
+        bounds.append(torch.full_like(edge, LEAST) if relation in ("lt", "le") else edge)
+        bounds.append(torch.full_like(edge, GREATEST) if relation in ("gt", "ge") else edge)
     packed = None
     if rules:
         packed = torch.cat(torch.broadcast_tensors(*labels), 2), torch.cat(torch.broadcast_tensors(*bounds), 3)
     return conjunction(keys), conjunction(rows), packed
+
+
+def _saturated_sum(x: Tensor, offset: Any, step: int) -> Tensor:
+    """A window of `sys.maxsize` must not wrap around. No position or length comes near the limit used here."""
+    offset = torch.sym_max(torch.sym_min(offset, GREATEST // 2), LEAST // 2) + step
+    if same(offset, 0):
+        return x
+    return x.clamp(LEAST - torch.sym_min(offset, 0), GREATEST - torch.sym_max(offset, 0)) + offset
 
 
 def _is_flat(node: Any, dim: int) -> bool:
@@ -77,7 +88,7 @@ def _collect(node: Any, negated: bool, factors: Factors) -> bool:
         (factors.keys if _is_flat(node, -2) else factors.rows).append((node, negated))
         return True
     factors.visited.append(node)
-    if graph.is_in_place(node) or not node.args:
+    if len(factors.visited) > REACH or not node.args:
         return False
     first = value(node.args[0])
     if operation in _CASTS and isinstance(first, Tensor) and first.device == x.device:
@@ -137,9 +148,11 @@ def _compare_difference(node: Any, relation: str, limit: Any, factors: Factors) 
         factors.visited.append(node)
         sides = ((relation, limit), (_SWAPPED[relation], -limit))
         return all(_compare_difference(node.args[0], *side, factors) for side in sides)
-    if name(node) != "sub" or len(node.args) != 2 or node.kwargs or graph.is_in_place(node):
+    if name(node) != "sub" or len(node.args) != 2 or node.kwargs:
         return False
     if value(node).dtype not in (torch.int32, torch.int64) or not isinstance(value(node.args[1]), Tensor):
+        return False
+    if value(node).dtype == torch.int32 and not guard_or_false(abs(value(limit)) < 2**31):  # eager wraps that limit
         return False
     factors.visited.append(node)
     return _compare(node.args[0], relation, node.args[1], factors, limit)

@@ -1,0 +1,59 @@
+"""Replaces the ops of attention kernels, such as flash-attn's, which return the output in a tuple."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Node
+
+from sparse_compile.kernels.sdpa import decide, flash, libraries
+from sparse_compile.kernels.spec.settings import Settings
+from sparse_compile.kernels.spec.shapes import same
+
+from .. import graph
+from ..graph import value
+from ..replace import RESHAPED, apart_from_later_writes
+from ..scope import Scope
+from ..site import Site
+
+
+class Meaning(NamedTuple):
+    read: Callable[..., Any]  # (op, args, kwargs) to a call
+    reason_to_stay_dense: Callable[[Any, Settings, bool], str | None]
+    lower: Callable[[Any, Settings, bool, str], tuple[Any, ...]]
+
+
+def meaning_of(node: Node) -> Meaning | None:
+    if libraries.is_flash(node.target):
+        return Meaning(flash.Flash.of, flash.reason_to_stay_dense, flash.sparse_flash)
+    return None
+
+
+def replace(node: Node, meaning: Meaning, settings: Settings, scope: Scope, module: str) -> Site:
+    if value(node) is None:
+        return Site(module, False, "the graph has no shapes")
+    items = graph.item_users(node)
+    read = [(index, item) for index, item in items if item.users]
+    if len(items) < len(node.users) or any(index not in (0, 1) for index, _ in read):
+        return Site(module, False, "the graph reads what the op leaves for its own backward")
+    if scope.effects.is_reshaped([*node.users, *node.all_input_nodes], node):
+        return Site(module, False, RESHAPED)
+    call, trains = meaning.read(node.target, *value((node.args, node.kwargs))), value(node)[0].requires_grad
+    if reason := meaning.reason_to_stay_dense(call, settings, trains):
+        return Site(module, False, reason)
+    with_lse = trains or any(index == 1 for index, _ in read)
+    copies = [trains and bool(scope.effects.writers(item)) for _, item in read]
+
+    def lowered(args: Any, kwargs: Any) -> list[Tensor]:
+        results = meaning.lower(meaning.read(node.target, args, kwargs), settings, with_lse, module)
+        return [results[index].clone() if copy else results[index] for (index, _), copy in zip(read, copies)]
+
+    heads_first, operands = call.as_sdpa(), (node.args, node.kwargs)
+    site = Site(module, True, None, decide.describe_shape(heads_first), decide.length_condition(heads_first, settings))
+    results, _ = graph.inline(lowered, apart_from_later_writes(operands, node, scope) if trains else operands, node)
+    assert all(same(value(new).shape, value(item).shape) for new, (_, item) in zip(results, read))
+    results = [graph.laid_out_like(new, item, node) for new, (_, item) in zip(results, read)]
+    for new, (_, item) in zip(results, read):
+        graph.replace(item, new)
+    graph.erase_unused([node, *node.users])
+    return site
