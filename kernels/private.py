@@ -113,6 +113,36 @@ def is_transformed(x: Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(x)
 
 
+# Calling a module in place
+
+OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+module_call = torch.nn.Module._call_impl  # runs a module's hooks and its `forward`
+
+
+def set_own_call(module: torch.nn.Module, call: Any) -> None:
+    """Hides `module_call` for this one module. None shows it again."""
+    if call is None:
+        vars(module).pop("_call_impl", None)
+    else:
+        vars(module)["_call_impl"] = call
+
+
+def never_compiled_alone(function: Any) -> Any:
+    """Dynamo traces it as part of a caller. Called from eager code it runs as it is, and its callees are compiled."""
+    torch._dynamo.eval_frame.skip_code(function.__code__)
+    return function
+
+
+def top_function_mode() -> Any:
+    count = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(count - 1) if count else None
+
+
+def is_inside_function() -> bool:
+    """Whether the `forward` of an autograd.Function is running, or inference mode is on."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 # Compiling a module in place
 
 

@@ -13,6 +13,7 @@ from sparse_compile import backend, nn, sparsevlm
 from sparse_compile.functional import attention, block_sparse_attention, to_pattern
 from sparse_compile.integrations.checkpoints import load_checkpoint
 from sparse_compile.integrations.diffusers.pipelines import compile_pipeline, restore_pipeline
+from sparse_compile.integrations.eager.switch import disable, enable
 from sparse_compile.kernels.runtime.records import record
 from sparse_compile.methods import h3_attention, veda_attention
 from sparse_compile.reports.comparison import compare
@@ -27,6 +28,8 @@ __all__ = [
     "block_sparse_attention",
     "compare",
     "compile_pipeline",
+    "disable",
+    "enable",
     "explain",
     "h3_attention",
     "load_checkpoint",

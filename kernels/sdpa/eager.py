@@ -1,6 +1,8 @@
 """Attention that decides between sparse and dense when it is called, for code that no pass has seen."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,6 +19,8 @@ from . import sharded
 from .arguments import Attention
 from .decide import TRANSFORMED, reason_to_stay_dense, settings_text, varies_by_row
 from .lower import sparse_attention
+
+is_decided: ContextVar[bool] = ContextVar("sparse_attn_decided", default=False)
 
 
 @torch.compiler.allow_in_graph  # one node, which the pass recognises and other backends trace through
@@ -35,11 +39,12 @@ def decided_attention(
     dropout_p, scale = concrete((dropout_p, scale))
     call = Attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if not (reason := reason_now(call, settings)):
-        return _sparse(call, settings)
+        return sparse_now(call, settings)
     if NO_GRID in reason:
         raise ValueError(reason)
-    out = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale,
-                                         enable_gqa=enable_gqa)  # fmt: skip
+    with decided():
+        out = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale,
+                                             enable_gqa=enable_gqa)  # fmt: skip
     if not private.is_fake(query):
         records.add_dense("", reason)
     return out
@@ -51,7 +56,17 @@ def try_sparse(call: Attention, settings: Settings, module: str = "", grid: Sequ
     if reason := reason_now(call, settings, grid) or (None if settings.trained else of_the_run):
         records.add_dense(path, reason)
         return None
-    return _sparse(call, settings, module, grid)
+    return sparse_now(call, settings, module, grid)
+
+
+@contextlib.contextmanager
+def decided() -> Iterator[None]:
+    """Around a call that has been found to stay dense, which an enabled module must not take a second time."""
+    token = is_decided.set(True)
+    try:
+        yield
+    finally:
+        is_decided.reset(token)
 
 
 def verdict(module: str) -> tuple[str, str | None]:
@@ -77,7 +92,7 @@ def reason_now(call: Attention, settings: Settings, grid: Sequence[int] = ()) ->
     return None
 
 
-def _sparse(call: Attention, settings: Settings, module: str = "", grid: Sequence[int] = ()) -> Tensor:
+def sparse_now(call: Attention, settings: Settings, module: str = "", grid: Sequence[int] = ()) -> Tensor:
     q, k, v = call.query, call.key, call.value
     run = sharded.sharded_attention if sharded.is_sharded(call.query) else sparse_attention
     text, dtype = settings_text(settings, trains(q, k, v)), after_autocast(q)

@@ -1,7 +1,6 @@
 """Compiles a diffusers pipeline's transformers in place, and follows its steps from outside the compiled code."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -10,13 +9,14 @@ from torch import nn
 
 from sparse_compile.backend import idle_reasons, warn_of_nothing_rewritten
 from sparse_compile.integrations.diffusers.clock import Clock
-from sparse_compile.integrations.diffusers.layouts import find_layout
-from sparse_compile.integrations.layers import Selection
+from sparse_compile.integrations.diffusers.following import Follower, follow, transformers_of
+from sparse_compile.integrations.diffusers.layouts import Reader
+from sparse_compile.integrations.eager import modules
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import method_of
 from sparse_compile.kernels.runtime import steps
 from sparse_compile.kernels.spec.layout import Layout
-from sparse_compile.options import parse_options, warn_of_unmatched_globs
+from sparse_compile.options import parse_options
 from sparse_compile.schedule import Run, Schedule
 
 Pipeline = TypeVar("Pipeline")
@@ -31,58 +31,56 @@ def compile_pipeline(
     dense_last_steps: float = 0,
     dense_layers: Iterable[int] = (),
     refresh_steps: int = 4,
+    layout: Reader | None = None,
     **options: Any,
 ) -> Pipeline:
     """Compile the pipeline's transformers with the backend, and return it. `restore_pipeline` undoes this.
 
     The first arguments are those of `Steps`. `dense_layers` counts a transformer's main blocks, from the end if
-    negative. The options are the backend's.
+    negative. `layout(model, inputs)` gives the parts of the sequence of a model that is not known. The options
+    are the backend's.
     """
     clock = Clock(pipe, Schedule(dense_steps, dense_last_steps, refresh_steps))
-    layers = tuple(dense_layers) if isinstance(dense_layers, Iterable) else dense_layers
     if parse_options(options).inductor.get("triton.cudagraphs"):
         raise ValueError("option 'mode' must not use CUDA graphs, whose replays cannot follow the steps")
-    if not (models := _transformers(pipe)):
+    if not (models := transformers_of(pipe)):
         raise TypeError(f"compile_pipeline needs a diffusers pipeline with a transformer, not a {type(pipe).__name__}")
     if any(private.unwrapped(model) is not model for model in models):  # its compiled code would never call ours
         raise ValueError("a transformer is wrapped by torch.compile: give the pipeline its `_orig_mod` back first")
-    runners = [_Runner(model, clock, layers, options) for model in models]  # each checks before any is installed
-    warn_of_unmatched_globs(runners[0].rewriter, [path for model in models for path, _ in model.named_modules()])
-    restore_pipeline(pipe)
-    for runner in runners:
-        runner.install()
+    followers = follow(models, clock, dense_layers, layout, options)
+    for model, follower in zip(models, followers):
+        restore(model)
+        _Runner(model, follower, options).install()
     return pipe
 
 
 def restore_pipeline(pipe: Pipeline) -> Pipeline:
     """Put back the transformers as they were before `compile_pipeline`."""
-    for model in _transformers(pipe):
-        if isinstance(runner := private.compiled_call(model), _Runner):
-            runner.remove()
+    for model in transformers_of(pipe):
+        restore(model)
     return pipe
 
 
-def _transformers(pipe: Any) -> list[nn.Module]:
-    parts = getattr(pipe, "components", {}).items()
-    found = [part for name, part in parts if name.startswith(("transformer", "unet")) and isinstance(part, nn.Module)]
-    return list(dict.fromkeys(found))
+def restore(model: nn.Module) -> None:
+    """Takes off `compile_pipeline` or `enable`. A model has only one of them at a time."""
+    for module in model.modules():
+        modules.put(module, None)
+    if isinstance(runner := private.compiled_call(model), _Runner):
+        runner.remove()
 
 
 class _Runner:
     """Stands in for one transformer's call, in the place where `Module.compile` puts its own."""
 
-    def __init__(self, model: nn.Module, clock: Clock, dense_layers: tuple[int, ...], options: dict[str, Any]) -> None:
-        self.model, self.clock, self.rewriter = model, clock, parse_options(options).rewriter
+    def __init__(self, model: nn.Module, follower: Follower, options: dict[str, Any]) -> None:
+        self.model, self.follower = model, follower
         # A block's graph does not know the block's path, so modules are chosen when the op runs.
         self.options = {key: given for key, given in options.items() if key not in ("include", "exclude")}
         self.blocks = _repeated_blocks(model) or {"": model}
-        self.signature = inspect.signature(type(model).forward)
         self.compiled: dict[nn.Module, Callable[..., Any]] = {}
         self.grid_options: dict[str, Any] | None = None
         self.replaced: dict[nn.Module, Any] = {}
         self.has_run = False
-        self.selection = Selection(model, self.rewriter, dense_layers)
-        self.given = [key for key, given in options.items() if given is not None]
 
     def install(self) -> None:
         self.replaced = {module: private.compiled_call(module) for module in (self.model, *self.blocks.values())}
@@ -95,12 +93,11 @@ class _Runner:
             private.set_compiled_call(module, call)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self.signature.bind(self.model, *args, **kwargs).arguments
-        layout = find_layout(self.model, inputs)
-        self._compile(layout)
         reasons: list[str] = []
-        facts = {"layout": layout, "given": self.given, "layer_reason": self.selection}
-        with self.clock.tick(self.model, inputs, **facts) as step, private.recompile_limit(RECOMPILES):
+        with self.follower.run(self.model, args, kwargs) as layout, private.recompile_limit(RECOMPILES):
+            self._compile(layout)
+            step = steps.current.get()
+            assert isinstance(step, Run)
             token = idle_reasons.set(reasons)
             try:
                 result = self.compiled.get(self.model, private.eager_call(self.model))(*args, **kwargs)
@@ -123,7 +120,7 @@ class _Runner:
 
     def _compile(self, layout: Layout | None) -> None:
         """A grid shapes the pattern, so it is part of the graph. Spans are not."""
-        settings, grid_options = self.rewriter.settings, {}
+        settings, grid_options = self.follower.rewriter.settings, {}
         if layout and layout.grid and method_of(settings).needs_grid and not (settings.grid or settings.spans):
             grid_options = {"grid": layout.grid, "grid_start": layout.grid_start}
         if grid_options != self.grid_options:

@@ -1,0 +1,1 @@
+"""Sparse attention for modules that are never compiled."""
