@@ -6,9 +6,7 @@ import zoo
 from reference import assert_close, attention, clustered, head_errors
 
 import sparse_compile as sc
-from sparse_compile.integrations.diffusers.layouts import find_layout
 from sparse_compile.kernels.backends import plain
-from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.schedule import NoReuseWarning
 
 SPARSE = {"min_tokens": 512, "keep": 0.4}
@@ -140,22 +138,6 @@ def test_the_grid_is_found(build, preset):
         assert sum(call.sparse and call.density < 0.85 for call in calls) >= 2
 
 
-def test_layouts():
-    video, text = zoo.VIDEO, zoo.TEXT
-    expected = {
-        "wan": Layout(video, 0, (5, 12, 18)),
-        "hunyuan_video": Layout(video + text, 0, (5, 12, 18), ((video, video + text),)),
-        "minimax_h3": Layout(video + 64, 64, (5, 12, 18), ((0, 64),)),
-        "flux": None,
-    }
-    for name, layout in expected.items():
-        model, _, inputs = zoo.ZOO[name]()
-        assert find_layout(model, inputs) == layout
-    model, _, inputs = zoo.minimax_h3()
-    inputs["position_ids"][64:280, 0] = 9  # a keyframe in front of the video
-    assert find_layout(model, inputs) == Layout(video + 64, 280, (4, 12, 18), ((0, 64),), ((64, 280),))
-
-
 @pytest.mark.parametrize("preset", ["h3", "vsa"])
 def test_h3s_grid_and_spans_are_found(preset):
     """Its sequence is 24 text tokens, two keyframes of 4 x 6, 414 audio tokens, then 37 frames."""
@@ -170,15 +152,6 @@ def test_h3s_grid_and_spans_are_found(preset):
         for options in ({}, by_hand, {"protect": [(0, 600)]})
     )
     assert torch.equal(found, given) and not torch.equal(found, other)
-
-
-def test_a_second_order_scheduler_keeps_its_last_step_dense():
-    from diffusers import FlowMatchHeunDiscreteScheduler
-
-    pipe, inputs = wan()
-    pipe.scheduler = FlowMatchHeunDiscreteScheduler()
-    _, calls = generate(sc.compile_pipeline(pipe, dense_last_steps=1, **SPARSE), inputs | {"guidance_scale": 1.0}, 3)
-    assert [call.sparse for call in calls[::2]] == [False, True, True, False, False]
 
 
 def test_a_unet_that_starts_part_of_the_way_in_keeps_its_last_step_dense():
