@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .methods import decode, method_of
-from .runtime import backward, dispatch, forward, steps
+from .runtime import backward, dispatch, forward, override, steps
 from .spec.limits import check_mask, check_tensors
 from .spec.masks import Mask
 from .spec.request import Request
@@ -52,6 +52,9 @@ def attention(
             return out, lse, *forward.stay_dense(request, out, lse, advice.module, reason)
         if advice.reason and not request.settings.trained:
             return out, lse, *forward.stay_dense(request, out, lse, advice.module, advice.reason)
+        if (chosen := override.apply(request.settings)) is None:
+            return out, lse, *forward.stay_dense(request, out, lse, advice.module, override.REASON)
+        request.settings = chosen
         return out, lse, *forward.forward(request, out, lse, advice.module, advice.slot if prior is None else None)
 
 
@@ -80,6 +83,8 @@ def block_sparse_attention(
     """Attend to the listed blocks. Returns the output, the log-sum-exp and the pattern."""
     with _request(query, key, value, mask, None, None, scale, is_causal, settings, None) as request:
         out, lse = forward.empty_output(query, value)
+        if override.is_dense():
+            return out, lse, forward.attend_to_all(request, out, lse)[0]
         return out, lse, forward.forward_listed(request, index, counts, out, lse)
 
 
