@@ -1,21 +1,28 @@
 """Runs a model dense and sparse, and measures what was gained and what it cost."""
 
 import dataclasses
+import functools
 import os
-import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
+from sparse_compile.backend import NothingRewrittenWarning, sparse_attn
+from sparse_compile.integrations.diffusers.following import transformers_of
+from sparse_compile.integrations.eager.switch import suspended
 from sparse_compile.kernels import private
-from sparse_compile.kernels.methods import method_of
+from sparse_compile.kernels.runtime import override
 from sparse_compile.kernels.runtime.records import Call, record
 from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.options import parse_options
 from sparse_compile.passes.site import Site
-from sparse_compile.reports.inspection import explain, fresh_dynamo
+from sparse_compile.reports.generations import compare_generations
+from sparse_compile.reports.inspection import compiled_by, explain, under
+from sparse_compile.reports.sweeps import Aim, variants, with_progress
 from sparse_compile.reports.trial import Trial
 
 
@@ -63,48 +70,61 @@ class Comparison:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """One self-contained page with the tables, the plots and the kept-block maps. It needs the `plot` extra."""
-        from sparse_compile.reports.page import render
+        from sparse_compile.reports import page
 
-        page = render(self)
-        with open(path, "w", encoding="utf-8") as file:
-            file.write(page)
+        page.save(page.of_model(self), path)
 
 
-def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Comparison]:
+def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """A function that takes the model's inputs, and compares plain Inductor with the backend, without gradients.
 
-    A list of values for `target_error` or `keep` is swept. It resets Dynamo.
+    A list of values for `target_error` or `keep` is swept. It resets Dynamo. Whatever made the model sparse before,
+    the dense run is dense. Given a diffusers pipeline, it compares whole generations, and takes `enable`'s options.
     """
-    swept = next((key for key in ("target_error", "keep") if isinstance(options.get(key), (list, tuple))), None)
-    variants = [options | {swept: target} for target in options[swept]] if swept else [options]
-    if not variants:
-        raise ValueError(f"option {swept!r} is an empty list")
-    parsed, model = [parse_options(variant) for variant in variants], private.unwrapped(model)
+    tried = variants(options)
+    if not isinstance(model, torch.nn.Module) and transformers_of(model):
+        return compare_generations(model, tried)
+    parsed, model = [parse_options(variant) for variant in tried], private.unwrapped(model)
 
     @torch.no_grad()
     def run(*args: Any, **kwargs: Any) -> Comparison:
         trial = Trial(model, args, kwargs)
-        sites = trial.call(explain(model, **variants[0])).sites
-        with fresh_dynamo():
-            dense, want = _measure(trial, "dense", torch.compile(model, options=parsed[0].inductor))
-        runs = []
-        for variant, (rewriter, _) in _with_progress(list(zip(variants, parsed))):
-            with fresh_dynamo():
-                compiled = torch.compile(model, backend="sparse_attn", options=variant)
-                found, got = _measure(trial, method_of(rewriter.settings).label(rewriter.settings), compiled)
-            with fresh_dynamo(), record(verify=True) as log:  # without CUDA graphs, whose replays record nothing
-                trial.call(explain(model, **variant))
-            found.speedup, found.error, found.calls = dense.seconds / found.seconds, _error(got, want), log.calls
+        inductor = functools.partial(private.compile_fx().compile_fx, config_patches=parsed[0].inductor)
+        with suspended(model), compiled_by(inductor, model) as compiled, override.dense():
+            _check_dense(trial, compiled)
+            dense, want = _measure(trial, compiled)
+        runs, reports = [], []
+        for variant, own in with_progress(list(zip(tried, parsed))):
+            with override.applying(aim := Aim(variant)):
+                with under(variant, model), compiled_by(functools.partial(_sparse, variant), model) as compiled:
+                    found, got = _measure(trial, compiled)
+                with record(verify=True) as log:  # without CUDA graphs, whose replays record nothing
+                    reports.append(trial.call(explain(model, **variant)))
+            found.label, found.calls = aim.label(own.rewriter.settings, log.calls), log.calls
+            found.speedup, found.error = dense.seconds / found.seconds, _error(got, want)
             runs.append(found)
-        return Comparison(torch.cuda.get_device_name(trial.gpu) if trial.gpu else "the CPU", dense, runs, sites)
+        return Comparison(trial.device_name(), dense, runs, reports[0].sites)
 
     return run
 
 
-def _measure(trial: Trial, label: str, model: Callable[..., Any]) -> tuple[Run, list[Tensor]]:
+def _sparse(options: dict[str, Any], graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    with warnings.catch_warnings():  # one part of a model may have no attention, and the comparison lists the reasons
+        warnings.simplefilter("ignore", NothingRewrittenWarning)
+        return sparse_attn(graph, example_inputs, options=options)
+
+
+def _check_dense(trial: Trial, model: Callable[..., Any]) -> None:
+    with record() as log:
+        trial.call(model)
+    if any(call.sparse for call in log.calls):
+        raise ValueError("attention ran sparse on another thread during the dense run: compare needs it on this one")
+
+
+def _measure(trial: Trial, model: Callable[..., Any]) -> tuple[Run, list[Tensor]]:
     if not (outputs := trial.outputs(model)):
         raise ValueError("the model returned no floating-point tensor to compare")
-    return Run(label, trial.median_seconds(model), trial.peak_memory(model)), outputs
+    return Run("dense", trial.median_seconds(model), trial.peak_memory(model)), outputs
 
 
 def _error(got: list[Tensor], want: list[Tensor]) -> float:
@@ -112,12 +132,3 @@ def _error(got: list[Tensor], want: list[Tensor]) -> float:
     lost = torch.stack([(a.double() - b.double()).where(a != b, 0).norm() for a, b in zip(got, want)]).norm()
     size = torch.stack([b.double().where(~b.isinf(), 0).norm() for b in want]).norm()
     return float(lost / size.clamp(min=1e-30))
-
-
-def _with_progress(items: list[Any]) -> Any:
-    """A bar on stderr for a sweep."""
-    for done in range(len(items) + 1):
-        if len(items) > 1:
-            bar = f"\rsparse_compile.compare [{'#' * done}{'.' * (len(items) - done)}] {done}/{len(items)}"
-            print(bar, end="\n" if done == len(items) else "", file=sys.stderr, flush=True)
-        yield from items[done : done + 1]

@@ -1,14 +1,19 @@
 """Notices attention that Dynamo runs outside every graph, where no pass can see it."""
 
+import contextlib
 import pathlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from sparse_compile.kernels.private import TorchDispatchMode, without_modes
+from sparse_compile.kernels import ops
+from sparse_compile.kernels.private import TorchDispatchMode, tree_leaves, without_modes
+from sparse_compile.kernels.runtime.calls import Call
+from sparse_compile.kernels.runtime.tally import Tally
 from sparse_compile.passes.site import Site
 
 _ATTENTION_OPS = (
@@ -16,8 +21,16 @@ _ATTENTION_OPS = (
     "aten::_scaled_dot_product_",
     "aten::_native_multi_head_attention",
     "aten::_transformer_encoder_layer",
+    "aten::_safe_softmax",  # SDPA's own, where no fused kernel takes the call
+    "aten::_flash_attention_forward",  # what SDPA calls on jagged inputs
+    "aten::_efficient_attention_forward",
 )
-_TORCH = pathlib.Path(torch.__file__).parent
+_SOFTMAXES = ("aten::softmax", "aten::_softmax")
+_PRODUCTS = ("aten::bmm", "aten::matmul", "aten::einsum")
+
+_TORCH, _PACKAGE = pathlib.Path(torch.__file__).parent, pathlib.Path(__file__).parents[1]
+_KERNELS = pathlib.Path(ops.__file__).parent
+_JAGGED = "its inputs are jagged tensors, which no sparse kernel takes: pad them, and give a mask"
 
 
 class EscapeWatcher(TorchDispatchMode):
@@ -27,34 +40,81 @@ class EscapeWatcher(TorchDispatchMode):
 
     def __init__(self, model: Any, sites: list[Site]) -> None:
         super().__init__()
-        self.sites = sites
+        self.sites, self.in_graph = sites, False
         self.paths = {id(part): path for path, part in model.named_modules()} if isinstance(model, nn.Module) else {}
+        self.weights = WeakTensorKeyDictionary()  # softmaxes, and what was made of them short of a product
+        self.seen: set[tuple[str | None, str | None]] = set()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # otherwise Dynamo compiles nothing under this mode
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_attention = func.name().startswith(_ATTENTION_OPS) and "backward" not in func.name()
-        if is_attention and (site := self._site()) not in self.sites:
-            self.sites.append(site)
-        return func(*args, **(kwargs or {}))
+        name, out = func.name(), func(*args, **(kwargs or {}))
+        tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+        is_weighted, is_product = any(x in self.weights for x in tensors), name.startswith(_PRODUCTS)
+        if (name.startswith(_ATTENTION_OPS) and "backward" not in name) or (is_product and is_weighted):
+            self.add_foreign(any(x.is_nested for x in tensors))
+        elif isinstance(out, Tensor) and out.dim() > 2 and (is_weighted or name.startswith(_SOFTMAXES)):
+            self.weights[out] = None
+        return out
 
-    @staticmethod
-    def unwatched(graph: Callable[..., Any]) -> Callable[..., Any]:
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with self, _OwnCalls(self).counting():
+            yield
+
+    def unwatched(self, graph: Callable[..., Any]) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:
-            with without_modes():
-                return graph(*inputs)
+            was, self.in_graph = self.in_graph, True
+            try:
+                with without_modes():
+                    return graph(*inputs)
+            finally:
+                self.in_graph = was
 
         return run
 
-    def _site(self) -> Site:
+    def add_foreign(self, is_nested: bool) -> None:
+        path, line, files = self._caller()
+        if not any(file.is_relative_to(_KERNELS) for file in files):  # ours gives its own reason, to `add_own`
+            is_jagged = is_nested or any(file.is_relative_to(_TORCH / "nested") for file in files)
+            hidden = f"it ran outside every graph, at {line}: a graph break hides it from the pass"
+            self._add(path, line, _JAGGED if is_jagged else hidden)
+
+    def add_own(self, reason: str | None) -> None:
+        if not self.in_graph:
+            self._add(*self._caller()[:2], reason)
+
+    def _add(self, path: str | None, line: str | None, reason: str | None) -> None:
+        if (path, line) not in self.seen:
+            self.seen.add((path, line))
+            self.sites.append(Site(path or "", reason is None, reason))
+
+    def _caller(self) -> tuple[str | None, str | None, list[pathlib.Path]]:
+        """The running module's path, the user's line, and the libraries' files that lie between it and here."""
         frame: Any = sys._getframe()
-        line = path = None
+        line, path, files = None, None, []
         while (frame := frame.f_back) and (line is None or path is None):
             file = pathlib.Path(frame.f_code.co_filename)
-            if line is None and str(file) != __file__ and not file.is_relative_to(_TORCH):
+            if line is None and any(file.is_relative_to(folder) for folder in (_TORCH, _PACKAGE, _KERNELS)):
+                files.append(file)
+            elif line is None:
                 line = f"{file.name}:{frame.f_lineno}"
             if path is None:
                 path = self.paths.get(id(frame.f_locals.get("self")))
-        return Site(path or "", False, f"it ran outside every graph, at {line}: a graph break hides it from the pass")
+        return path, line, files
+
+
+class _OwnCalls(Tally):
+    """Hears how the calls of `sc.attention` and its kin ran, and measures none."""
+
+    def __init__(self, watcher: EscapeWatcher) -> None:
+        super().__init__()
+        self.watcher = watcher
+
+    def is_due(self, module: str) -> bool:
+        return False
+
+    def add(self, call: Call) -> None:
+        self.watcher.add_own(call.reason)

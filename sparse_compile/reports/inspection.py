@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from sparse_compile.integrations.eager.switch import suspended
 from sparse_compile.kernels import private
 from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.options import parse_options
@@ -54,13 +55,14 @@ def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
 
     def run(*args: Any, **kwargs: Any) -> Report:
         report = Report()
+        watcher = EscapeWatcher(model, report.sites)
 
         def backend(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             report.sites += rewriter.run(graph, example_inputs)
-            return EscapeWatcher.unwatched(graph.forward)
+            return watcher.unwatched(graph.forward)
 
-        with fresh_dynamo(), EscapeWatcher(model, report.sites):
-            torch.compile(model, backend=backend)(*args, **kwargs)
+        with under(options, model), compiled_by(backend, model) as compiled, watcher.watching():
+            compiled(*args, **kwargs)
         return report
 
     return run
@@ -73,11 +75,20 @@ def rewriting(**options: Any) -> Iterator[None]:
         yield
 
 
+def under(options: dict[str, Any], model: Any) -> contextlib.AbstractContextManager[None]:
+    """Options that are given take the place of those of `enable`. Without any, the model is looked at as it is."""
+    return suspended(model) if options else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def fresh_dynamo() -> Iterator[None]:
-    """Every configuration counts towards Dynamo's recompile limit, past which a model silently runs eagerly."""
+def compiled_by(backend: Callable[..., Any], model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    """The model under this backend alone, which also takes every part that was compiled beforehand.
+
+    Dynamo is reset, because each configuration counts towards the limit past which a model silently runs eagerly.
+    """
     torch.compiler.reset()
     try:
-        yield
+        with torch.compiler.set_stance(force_backend=backend):
+            yield torch.compile(model, backend=backend)
     finally:
         torch.compiler.reset()

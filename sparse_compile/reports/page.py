@@ -2,6 +2,8 @@
 
 import base64
 import io
+import os
+import pathlib
 from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any
@@ -20,11 +22,18 @@ th:first-child, td:first-child { text-align: left; overflow-wrap: anywhere }
 img { max-width: 100% }
 figure { display: inline-block; width: 140px; margin: 0 .8em .8em 0; vertical-align: top }
 figure img { width: 140px; height: 140px; image-rendering: pixelated; border: 1px solid #ccc }
-figcaption { font-size: 12px; overflow-wrap: anywhere }
+figcaption { font-size: 12px }
+figcaption, blockquote { overflow-wrap: anywhere }
+blockquote { margin: 1em 0; padding-left: 1em; border-left: 3px solid #ddd; white-space: pre-wrap }
+.frames { overflow-x: auto }
+.frames table { width: 100%; table-layout: fixed }
+.frames th, .frames td { width: 14em; padding: .2em; border: 0; text-align: center }
+.frames th:first-child { width: 3.5em }
+.frames img { width: 100%; display: block }
 """
 
 
-def render(comparison: Any) -> str:
+def of_model(comparison: Any) -> list[str]:
     parts = [
         f"<h1>Sparse against dense</h1><p>Measured on {escape(comparison.device)}. Errors are relative L2.</p>",
         _table(comparison.RUN_HEADER, comparison.run_rows()),
@@ -36,10 +45,43 @@ def render(comparison: Any) -> str:
             parts += [_by_layer(run), _table(comparison.LAYER_HEADER, run.layer_rows()), _maps(run)]
     if comparison.dense_rows():
         parts += ["<h2>Left dense</h2>", _table(("layer", "reason"), comparison.dense_rows())]
+    return parts
+
+
+def of_generations(comparison: Any) -> list[str]:
+    dense = comparison.frames(comparison.dense)
+    kind = "latents, and the pictures show their first channels" if dense.are_latents else "pixels"
+    parts = [
+        "<h1>Sparse against dense</h1>",
+        f"<p>Measured on {escape(comparison.device)}, from one seed. PSNR is of {kind}.</p>",
+        f"<blockquote>{escape(comparison.prompt)}</blockquote>" if comparison.prompt else "",
+        _table(comparison.RUN_HEADER, comparison.run_rows()),
+    ]
+    if dense.is_picture:
+        parts.append(_side_by_side(comparison, dense))
+    if comparison.dense_rows():
+        parts += ["<h2>Left dense</h2>", _table(comparison.DENSE_HEADER, comparison.dense_rows())]
+    return parts
+
+
+def save(parts: Iterable[str], path: str | os.PathLike[str]) -> None:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>sparse-compile</title>'
-    return (
-        f'<!doctype html><html lang="en"><head>{head}<style>{STYLE}</style></head><body>{"".join(parts)}</body></html>'
-    )
+    body = "".join(parts)
+    page = f'<!doctype html><html lang="en"><head>{head}<style>{STYLE}</style></head><body>{body}</body></html>'
+    pathlib.Path(path).write_text(page, encoding="utf-8", errors="replace")
+
+
+def _side_by_side(comparison: Any, dense: Any) -> str:
+    runs = (comparison.dense, *comparison.runs)
+    columns = [comparison.frames(run).shown(dense) for run in runs]
+
+    def cell(run: Any, number: int, pixels: Any) -> str:
+        return f"<td>{_picture(lambda file: image.imsave(file, pixels.numpy()), f'{run.label}, frame {number}')}</td>"
+
+    rows = ["<th>frame</th>" + "".join(f"<th>{escape(run.label)}</th>" for run in runs)]
+    for number in columns[0]:
+        rows.append(f"<th>{number}</th>" + "".join(cell(run, number, x[number]) for run, x in zip(runs, columns)))
+    return f'<div class="frames"><table>{"".join(f"<tr>{row}</tr>" for row in rows)}</table></div>'
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

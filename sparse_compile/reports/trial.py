@@ -18,15 +18,24 @@ FEWEST_RUNS, MOST_RUNS = 3, 20
 
 
 class Trial:
-    """Calls models on copies of the inputs, which a cache among them would otherwise change, and with one seed."""
+    """Calls models on copies of the inputs, which a cache or a generator among them would change, and with one seed."""
 
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.inputs = args, kwargs
         weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
-        self.gpu = next((x.device for x in itertools.chain(_tensors(self.inputs), weights) if x.is_cuda), None)
+        devices = itertools.chain(
+            (x.device for x in itertools.chain(_tensors(self.inputs), weights)),
+            [getattr(model, "_execution_device", None)],  # a pipeline's, also when it is offloaded
+        )
+        self.gpu = next((device for device in devices if device and device.type == "cuda"), None)
+
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.gpu) if self.gpu else "the CPU"
 
     def fresh_inputs(self) -> Any:
-        return copy.deepcopy(self.inputs, {id(x): x.detach().clone() for x in _tensors(self.inputs)})
+        copies = {id(x): x.detach().clone() for x in _tensors(self.inputs)}
+        callbacks = {id(x): x for key, x in self.inputs[1].items() if key.startswith("callback")}
+        return copy.deepcopy(self.inputs, copies | callbacks)
 
     def call(self, model: Callable[..., Any], inputs: Any = None) -> Any:
         args, kwargs = inputs or self.fresh_inputs()
@@ -40,15 +49,16 @@ class Trial:
     def median_seconds(self, model: Callable[..., Any]) -> float:
         times: list[float] = []
         while len(times) < FEWEST_RUNS or (sum(times) < TIMED_SECONDS and len(times) < MOST_RUNS):
-            times.append(self._seconds(model))
+            times.append(self.timed(model)[0])
         return statistics.median(times)
 
-    def _seconds(self, model: Callable[..., Any]) -> float:
+    def timed(self, model: Callable[..., Any]) -> tuple[float, Any]:
+        """The seconds of one call, and its result."""
         args, kwargs = self.fresh_inputs()
         with torch.random.fork_rng([self.gpu] if self.gpu else []):
             start = self._now()
-            model(*args, **kwargs)
-            return self._now() - start
+            result = model(*args, **kwargs)
+            return self._now() - start, result
 
     def _now(self) -> float:
         if self.gpu:

@@ -1,0 +1,81 @@
+"""What a pipeline returned, as frames that can be compared and shown, whatever its `output_type`."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+SHOWN_FRAMES = 4
+SHOWN_SIZE = 512  # pixels along the longer side, at most
+
+
+class Frames:
+    """The first of a pipeline's results. Tensors are latents, unless `output_type` is "pt"."""
+
+    def __init__(self, output: Any, output_type: str | None) -> None:
+        result = _first_result(output)
+        self.are_latents = isinstance(result, Tensor) and output_type != "pt"
+        if isinstance(result, Tensor):
+            result = result.detach().cpu()
+            if result.dim() < 4:  # packed tokens, or sound
+                result = result.reshape(len(result), 1, -1, 1)
+            else:
+                result = result.movedim(1 if self.are_latents else -3, -1)
+        self.frames = list(_frames(result))
+        if not self.frames:
+            raise ValueError(f"the pipeline returned no frames, images or latents, but a {type(result).__name__}")
+        self.is_picture = min(_floats(self.frames[0]).shape[:2]) > 1
+
+    def limits(self) -> tuple[float, float]:
+        if not self.are_latents:
+            return 0.0, 1.0
+        return min(float(x.min()) for x in self.frames), max(float(x.max()) for x in self.frames)
+
+    def psnr(self, dense: "Frames") -> float:
+        """In dB, over all frames at once. The peak is white, or the range of the dense latents."""
+        pairs = zip(map(_floats, self.frames), map(_floats, dense.frames), strict=True)
+        lost = torch.stack([(own - wanted).square().mean().double() for own, wanted in pairs]).mean()
+        low, high = dense.limits()
+        return float(10 * torch.log10((high - low) ** 2 / lost)) if lost else math.inf
+
+    def shown(self, dense: "Frames") -> dict[int, Tensor]:
+        """A few frames by their numbers, as bytes (height, width, 3). Of latents, the first channels."""
+        count, (low, high), pictures = len(self.frames), dense.limits(), {}
+        for number in torch.linspace(0, count - 1, min(count, SHOWN_FRAMES) * self.is_picture).round().int().tolist():
+            x = _floats(self.frames[number]).movedim(-1, 0)
+            x = x[:3] if len(x) >= 3 else x[:1].expand(3, -1, -1)
+            if (shrink := max(x.shape[1:]) / SHOWN_SIZE) > 1:
+                x = F.adaptive_avg_pool2d(x, [max(1, round(size / shrink)) for size in x.shape[1:]])  # type: ignore
+            x = ((x - low) / (high - low)).nan_to_num(0).clamp(0, 1)
+            pictures[number] = x.mul(255).round().byte().movedim(0, -1).contiguous()
+        return pictures
+
+
+def _first_result(output: Any) -> Any:
+    for name in ("frames", "videos", "images", "latents"):  # the state of a modular pipeline has many
+        if (found := getattr(output, name, None)) is not None:
+            return found
+    if isinstance(output, Mapping) and output:
+        return next(iter(output.values()))
+    return output[0] if isinstance(output, tuple) and output else output
+
+
+def _frames(result: Any) -> Iterator[Any]:
+    """Each is (height, width, channels), or a PIL image. They stay as they are: a video in floats is large."""
+    if isinstance(result, (list, tuple)) or getattr(result, "ndim", 0) > 3:
+        for part in result:
+            yield from _frames(part)
+    elif isinstance(result, Tensor) or hasattr(result, "__array_interface__"):
+        yield result
+
+
+def _floats(frame: Any) -> Tensor:
+    if not isinstance(frame, Tensor):
+        import numpy  # which diffusers needs
+
+        frame = torch.from_numpy(numpy.array(frame))
+    frame = torch.atleast_3d(frame)
+    return frame / 255 if frame.dtype == torch.uint8 else frame.float()
