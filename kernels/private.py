@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -136,6 +137,12 @@ def never_compiled_alone(function: Any) -> Any:
 def top_function_mode() -> Any:
     count = torch._C._len_torch_function_stack()
     return torch._C._get_function_stack_at(count - 1) if count else None
+
+
+def is_inside_compiled_graph() -> bool:
+    """Function modes stay on while one runs."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals.get("__name__") == "torch._functorch._aot_autograd.runtime_wrappers" for frame in frames)
 
 
 def is_inside_function() -> bool:

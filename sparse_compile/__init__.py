@@ -11,6 +11,7 @@ if not (pathlib.Path(__path__[0]) / "kernels" / "ops.py").exists():
 
 from sparse_compile import backend, nn, sparsevlm
 from sparse_compile.functional import attention, block_sparse_attention, to_pattern
+from sparse_compile.integrations import transformers as _transformers
 from sparse_compile.integrations.checkpoints import load_checkpoint
 from sparse_compile.integrations.diffusers.pipelines import compile_pipeline, restore_pipeline
 from sparse_compile.integrations.eager.switch import disable, enable
@@ -21,6 +22,7 @@ from sparse_compile.reports.inspection import explain, rewrite, rewriting
 from sparse_compile.schedule import Steps
 
 backend.register_if_not_installed()
+_transformers.register()
 
 __all__ = [
     "Steps",

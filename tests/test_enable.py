@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import threading
 import warnings
 
@@ -18,6 +19,10 @@ from torch.utils.checkpoint import checkpoint
 import sparse_compile as sc
 from sparse_compile.backend import NothingRewrittenWarning
 from sparse_compile.integrations.eager.switch import suspended
+from sparse_compile.kernels import backends
+from sparse_compile.kernels.methods import parse
+from sparse_compile.kernels.sdpa import decide
+from sparse_compile.kernels.sdpa.arguments import Attention
 from sparse_compile.options import UnmatchedGlobWarning
 
 SPARSE = {"min_tokens": 256, "keep": 0.4}
@@ -272,3 +277,36 @@ def test_torch_compile_on_top(net, how, is_first, graphs):
         assert_close(compiled(x), dense)
     sc.disable(model)
     assert torch.equal(compiled(x), dense)
+
+
+@torch.no_grad()
+def test_the_fused_op_that_a_ring_calls_goes_sparse():
+    x, op = torch.randn(1, 1, 600, 32), torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    got = sc.enable(Calls(op), **SPARSE)(x, x, x)
+    assert all(map(torch.equal, got, sc.attention(x, x, x, return_lse=True, **SPARSE)))
+
+
+def test_a_graph_break_in_a_loop(net):
+    def run(block, x):
+        torch._dynamo.graph_break()
+        return block(x)
+
+    model, x = net
+    model.run = run
+    got, calls = logged(torch.compile(sc.enable(model, **SPARSE), backend="aot_eager"), x)
+    assert torch.equal(got, by_hand(model, x)) and [call.module for call in calls] == PATHS
+
+
+@pytest.mark.parametrize("why", ["compute capability", "Triton"])
+def test_auto_is_dense_on_a_gpu_with_no_fast_kernel_and_a_preset_is_not(why, monkeypatch):
+    monkeypatch.setattr(decide, "available", lambda *_: ("plain",) if why != "Triton" else ("portable", "plain"))
+    monkeypatch.setattr(decide, "_why_no_triton", decide._why_no_triton.__wrapped__)
+    monkeypatch.setattr(decide, "load", backends.load.__wrapped__)
+    monkeypatch.setitem(sys.modules, "sparse_compile.kernels.backends.portable", None)
+    with torch._subclasses.FakeTensorMode():
+        call = Attention(*[torch.empty(1, 1, 600, 64, dtype=torch.bfloat16, device="cuda")] * 3)
+    auto, sla = (
+        decide.reason_to_stay_dense(call, torch.bfloat16, parse(SPARSE | options), False, False)
+        for options in ({}, {"preset": "sla"})
+    )
+    assert why in auto and sla is None

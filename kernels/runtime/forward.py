@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..methods import method_of
+from ..spec.lengths import fewest_tokens
 from ..spec.request import Plan, Request
 from ..spec.shapes import outermost_first
 from . import dispatch, first_call, records, replay
@@ -26,8 +27,9 @@ def empty_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 def is_short(request: Request) -> bool:
     """The pass leaves short attention alone where it knows the lengths. Symbolic ones are decided here."""
-    shorter = min(request.q.shape[2], request.k.shape[2])
-    return shorter < request.settings.shortest(request.q.device.type) or not shorter or not request.q.numel()
+    q, mask = request.q, request.mask
+    queries, keys = fewest_tokens(request.settings, q.device.type, mask.depends_on_query and not mask.causal)
+    return q.shape[2] < queries or request.k.shape[2] < max(1, keys) or not q.numel()
 
 
 def dense(request: Request) -> Tensor:

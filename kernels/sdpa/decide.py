@@ -1,6 +1,7 @@
 """Why an attention call stays dense. The same rules serve graphs, on fake tensors, and eager calls."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from ..backends import available
+from ..backends import available, load
 from ..methods import method_of
+from ..spec.lengths import fewest_tokens
 from ..spec.limits import DTYPES
 from ..spec.settings import MAX_HEAD_SIZE, MAX_TOKENS, Settings
 from ..spec.shapes import same
@@ -26,7 +28,8 @@ def reason_to_stay_dense(
     """`dtype` is the result's, `by_row` says whether the mask differs between queries, and `grid` is the graph's."""
     return (
         _unfit_tensors(call, dtype)
-        or _too_short(call, settings)
+        or _too_short(call, settings, by_row)
+        or _no_fast_kernel(call.query.device, dtype, settings)
         or _unfit_arguments(call)
         or sharded.obstacle(call)
         or _unfit_for_method(call, settings, by_row or call.is_causal, trains, grid)
@@ -44,9 +47,10 @@ def varies_by_row(mask: Tensor) -> bool:
 
 def length_condition(call: Attention, settings: Settings) -> str | None:
     """What the op checks when it runs, because the graph serves many lengths."""
-    shortest = settings.shortest(call.query.device.type)
-    open_lengths = [n for n in (call.query.shape[-2], call.key.shape[-2]) if not statically_known_true(n >= shortest)]
-    return str(sympy.And(*(sympy.Ge(_expression(n), shortest) for n in open_lengths))) if open_lengths else None
+    by_row = call.attn_mask is not None and varies_by_row(call.attn_mask)
+    limits = zip((call.query.shape[-2], call.key.shape[-2]), fewest_tokens(settings, call.query.device.type, by_row))
+    conditions = [sympy.Ge(_expression(n), fewest) for n, fewest in limits if not statically_known_true(n >= fewest)]
+    return str(sympy.And(*conditions)) if conditions else None
 
 
 def describe_shape(call: Attention) -> str:
@@ -66,8 +70,6 @@ def _unfit_tensors(call: Attention, dtype: torch.dtype) -> str | None:
         return f"there is no sparse kernel for {dtype} on {q.device.type}"
     if q.is_cuda and dtype not in (torch.bfloat16, torch.float16):
         return f"the GPU kernels take bfloat16 and float16, not {dtype}: use autocast, or cast the model"
-    if q.is_cuda and available(q.device, dtype) == ("plain",):
-        return "the GPU kernels need an NVIDIA card of compute capability 8.0 or later"
     if any(guard_or_false(x.shape[-1] > MAX_HEAD_SIZE) for x in (q, v)):
         return f"the head size is over {MAX_HEAD_SIZE}"
     if any(guard_or_false(x.shape[-2] > MAX_TOKENS) for x in (q, k) if isinstance(x.shape[-2], int)):
@@ -77,14 +79,35 @@ def _unfit_tensors(call: Attention, dtype: torch.dtype) -> str | None:
     return None
 
 
-def _too_short(call: Attention, settings: Settings) -> str | None:
-    shortest = settings.shortest(call.query.device.type)
+def _too_short(call: Attention, settings: Settings, by_row: bool) -> str | None:
+    fewest_queries, shortest = fewest_tokens(settings, call.query.device.type, by_row)
     queries, keys = call.query.shape[-2], call.key.shape[-2]
     if shortest > 1 and statically_known_true(queries == 1):
         return "decoding: there is one query"
-    for count, what in ((queries, "queries"), (keys, "keys")):
+    is_chunk = fewest_queries < shortest and not statically_known_true(keys < shortest)
+    if is_chunk and statically_known_true(queries < fewest_queries):
+        return f"short: {_expression(queries)} queries are fewer than a chunk of a prompt needs ({fewest_queries})"
+    for count, what in ((queries, "queries"), (keys, "keys"))[is_chunk:]:
         if statically_known_true(count < shortest):
             return f"short: {_expression(count)} {what} are fewer than min_tokens ({shortest})"
+    return None
+
+
+def _no_fast_kernel(device: torch.device, dtype: torch.dtype, settings: Settings) -> str | None:
+    """Plain PyTorch is slower than dense on a GPU. A preset takes it all the same, because a model may need it."""
+    if device.type != "cuda" or "target_error" not in method_of(settings).own_options:
+        return None
+    if available(device, dtype) == ("plain",):
+        return "the GPU kernels need an NVIDIA card of compute capability 8.0 or later"
+    return _why_no_triton()
+
+
+@functools.cache
+def _why_no_triton() -> str | None:
+    try:
+        load("portable")
+    except Exception as error:  # a Triton that is there can fail to load in any way
+        return f"the GPU kernels need Triton, which did not load ({error}): install triton, on Windows triton-windows"
     return None
 
 

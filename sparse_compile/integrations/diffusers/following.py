@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from sparse_compile.integrations import ring
 from sparse_compile.integrations.diffusers.clock import Clock
 from sparse_compile.integrations.diffusers.layouts import Reader, find_layout
 from sparse_compile.integrations.layers import Selection
@@ -53,8 +54,9 @@ class Follower:
 def follow(
     models: Sequence[nn.Module], clock: Clock | None, dense_layers: Any, reader: Any, options: Mapping[str, Any]
 ) -> list[Follower]:
-    """Checks every argument, and changes nothing."""
+    """Checks every argument, and changes no model."""
     layers = tuple(dense_layers) if isinstance(dense_layers, Iterable) else dense_layers
     followers = [Follower(model, clock, layers, reader, options) for model in models]
     warn_of_unmatched_globs(followers[0].rewriter, [path for model in models for path, _ in model.named_modules()])
+    ring.prepare()
     return followers

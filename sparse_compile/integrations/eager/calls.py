@@ -15,7 +15,7 @@ from sparse_compile.backend import idle_reasons
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import decode
 from sparse_compile.kernels.runtime import records
-from sparse_compile.kernels.sdpa import eager, flash, libraries
+from sparse_compile.kernels.sdpa import eager, flash, libraries, lse
 from sparse_compile.kernels.sdpa.arguments import Attention
 from sparse_compile.kernels.spec.settings import Settings
 from sparse_compile.kernels.spec.shapes import concrete
@@ -34,6 +34,7 @@ class Place(NamedTuple):
     grid: tuple[int, ...] = ()
 
 
+@private.never_compiled_alone
 def name_of(func: Any) -> str:
     """Of a callable that is attention. Any other has none."""
     if func in _NAMES:
@@ -49,7 +50,7 @@ def _name_of_op(op: Any) -> str:
 @functools.cache
 def _is_attention(op: Any) -> bool:
     is_sdpa = private.op_name(op) == "aten::scaled_dot_product_attention"
-    return is_sdpa or libraries.is_flash(op) or libraries.foreign_reason(op) is not None
+    return is_sdpa or lse.is_fused(op) or libraries.is_flash(op) or libraries.foreign_reason(op) is not None
 
 
 @torch.compiler.allow_in_graph  # one node, which a compiler traces through on fake tensors
@@ -62,16 +63,22 @@ def enabled_attention(name: str, args: Sequence[Any], kwargs: Mapping[str, Any],
         return _sdpa(place, *args, **kwargs)
     op = functools.reduce(getattr, name.split("::"), torch.ops)
     assert callable(op)
-    reason = libraries.foreign_reason(op)
-    if not reason:
+    query = next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+    if lse.is_fused(op):
+        fused, settings = lse.Fused.of(op, args, kwargs), decode(place.settings)
+        trains = eager.trains(fused.attention.query, fused.attention.key, fused.attention.value)
+        if not stays_dense(place, lse.reason_to_stay_dense(fused, settings, trains), query):
+            return lse.sparse_fused(fused, settings, True, place.module)
+    elif libraries.is_flash(op):
         call = flash.Flash.of(op, args, kwargs)
-        settings = _settings(place, call.q.shape[-3] if call.q.dim() > 2 else 0)
-        trains = eager.trains(call.q, call.k, call.v)
+        settings, trains = _settings(place, call.q.shape[-3]), eager.trains(call.q, call.k, call.v)
         reason = flash.OWN_BACKWARD if call.has_own_backward else flash.reason_to_stay_dense(call, settings, trains)
-    if stays_dense(place, reason, next(x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))):
-        with eager.decided():
-            return op(*args, **kwargs)
-    return flash.sparse_flash(call, settings, True, place.module)
+        if not stays_dense(place, reason, query):
+            return flash.sparse_flash(call, settings, True, place.module)
+    else:
+        stays_dense(place, libraries.foreign_reason(op), query)
+    with eager.decided():
+        return op(*args, **kwargs)
 
 
 def stays_dense(place: Place, reason: str | None, query: Tensor) -> bool:

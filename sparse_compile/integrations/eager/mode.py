@@ -1,4 +1,4 @@
-"""Catches the attention calls that are made while an enabled module runs. Dynamo traces all of this file."""
+"""Catches the attention calls that are made while an enabled module runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,13 +18,21 @@ class Catcher(TorchFunctionMode):
         super().__init__()
         self.place, self.had_grad = place, torch.is_grad_enabled()
 
+    @private.never_compiled_alone
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, is_traced = name_of(func), torch.compiler.is_dynamo_compiling()
-        if is_traced and func is torch.Tensor.unflatten:  # torch 2.11 cannot trace the method from inside a mode
-            func = torch.unflatten
-        if not name or (not is_traced and eager.is_decided.get()):
-            return func(*args, **(kwargs or {}))
-        place = self.place
-        if self.had_grad and not torch.is_grad_enabled() and (is_traced or private.is_inside_function()):
-            place = place._replace(reason=flash.OWN_BACKWARD)
-        return enabled_attention(name, args, kwargs or {}, *place)
+        name, kwargs = name_of(func), kwargs or {}
+        if not torch.compiler.is_dynamo_compiling():
+            return self._run(name, func, args, kwargs) if name else func(*args, **kwargs)
+        if name:
+            return enabled_attention(name, args, kwargs, *self._place(self.had_grad and not torch.is_grad_enabled()))
+        # torch 2.11 cannot trace this one method from inside a mode.
+        return (torch.unflatten if func is torch.Tensor.unflatten else func)(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _run(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if eager.is_decided.get() or (private.is_op(func) and private.is_inside_compiled_graph()):
+            return func(*args, **kwargs)  # what a graph has left dense was decided when it was traced
+        return enabled_attention(name, args, kwargs, *self._place(self.had_grad and private.is_inside_function()))
+
+    def _place(self, has_own_backward: bool) -> Place:
+        return self.place._replace(reason=flash.OWN_BACKWARD) if has_own_backward else self.place

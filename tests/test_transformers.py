@@ -1,0 +1,84 @@
+"""Language models: `generate`, prompts in chunks, and `attn_implementation="sparse_attn"`."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+import zoo
+from reference import assert_close
+
+import sparse_compile as sc
+from sparse_compile.kernels.spec import settings
+
+LAYERS = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
+
+
+def llama(device, implementation="sdpa"):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**zoo.DECODER | {"hidden_size": 32, "head_dim": 16}, pad_token_id=0)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
+    return model.to(device.device, device.dtype).eval(), torch.randint(1, zoo.VOCAB, (1, 1024), device=device.device)
+
+
+def generate(model, ids, **options):
+    with sc.record() as log:
+        out = model.generate(ids, max_new_tokens=2, return_dict_in_generate=True, output_logits=True, **options)
+    return out.logits[0].to(model.dtype), log.calls
+
+
+def test_generate_is_sparse_in_the_prompt(device):
+    model, ids = llama(device)
+    want, _ = generate(model, ids)
+    got, calls = generate(sc.enable(model, min_tokens=512, keep=1.0), ids)
+    assert [call.module for call in calls if call.sparse] == LAYERS and len(calls) == 4
+    assert_close(got, want)
+
+
+@pytest.mark.filterwarnings("ignore::sparse_compile.backend.NothingRewrittenWarning")
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["enable", "the pass"])
+def test_a_prompt_in_chunks_is_sparse_once_the_keys_are_many(device, is_compiled):
+    model, ids = llama(device)
+    want, options = generate(model, ids)[0], {"min_tokens": 700, "keep": 0.4}
+    if is_compiled:
+        model.compile(backend=lambda graph, _: sc.rewrite(graph, **options).forward)
+    else:
+        sc.enable(model, **options)
+    got, calls = generate(model, ids, prefill_chunk_size=256)
+    densities = [call.density for call in calls if call.sparse]
+    assert len(densities) == 2 * 2 and max(densities) < 1  # the chunks that end at 768 and 1024
+    assert (got - want).norm() < 0.1 * want.norm()
+
+
+def test_few_queries_stay_dense_unless_they_are_a_chunk(device):
+    q, k = device.randn(1, 1, 256, 16), device.randn(1, 1, 2048, 16)
+    mask = torch.ones(256, 2048, dtype=torch.bool, device=device.device).tril(2048 - 256)
+    with sc.record() as log:
+        sc.attention(q, k, k, mask, min_tokens=2048)
+        sc.attention(q, k, k, min_tokens=2048)
+        sc.attention(q, k, k, is_causal=True, min_tokens=2048)
+        sc.attention(q[:, :, -100:], k, k, mask[-100:], min_tokens=2048)
+    assert [call.sparse for call in log.calls] == [True, False, False, False] and "chunk" in log.calls[3].reason
+
+
+@torch.no_grad()
+def test_the_implementation_takes_padding_and_the_options_of_enable(device, monkeypatch):
+    monkeypatch.setitem(settings.BREAK_EVEN_TOKENS, device.device, 512)
+    (model, ids), (other, _) = llama(device, "sparse_attn"), llama(device)
+    mask = (torch.arange(1024, device=device.device) >= 100)[None]
+    with sc.record() as log:
+        got = model(ids, mask).logits
+    assert [call.module for call in log.calls if call.sparse] == LAYERS
+    assert torch.equal(got, sc.enable(other)(ids, mask).logits)
+    assert [call.module for call in generate(sc.enable(model, dense_layers=[0]), ids)[1] if call.sparse] == LAYERS[1:]
+
+
+def test_the_implementation_is_registered_without_importing_transformers():
+    script = """
+import sys, sparse_compile
+assert "transformers" not in sys.modules
+from transformers import AttentionInterface, AttentionMaskInterface
+assert "sparse_attn" in AttentionInterface() and "sparse_attn" in AttentionMaskInterface()
+"""
+    subprocess.check_call([sys.executable, "-c", script])
