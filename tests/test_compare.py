@@ -185,6 +185,20 @@ def test_explain_lists_jagged_attention_and_no_other_softmax():
     assert not site.rewritten and "jagged" in site.reason
 
 
+@pytest.mark.parametrize("hidden", [False, True])
+def test_explain_gives_an_enabled_models_own_reasons(hidden):
+    class Both(nn.ModuleDict):
+        def forward(self, *x):
+            return self.kept(*x) + self.left(*x)
+
+    parts = {name: Attend() for name in ("kept", "left")}
+    for part in parts.values() if hidden else ():
+        part.forward = torch.compiler.disable(part.forward)
+    kept, left = sc.explain(sc.enable(Outer(Both(parts)), exclude="*.left", **OTHER))(*clustered(1, 1, 256, 16)).sites
+    assert (kept.module, kept.rewritten, left.module, left.rewritten) == ("inner.kept", True, "inner.left", False)
+    assert "'exclude'" in left.reason
+
+
 def pipeline():
     diffusers = pytest.importorskip("diffusers")
     model = diffusers.WanTransformer3DModel(

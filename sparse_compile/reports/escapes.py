@@ -1,6 +1,8 @@
-"""Notices attention that Dynamo runs outside every graph, where no pass can see it."""
+"""Notices attention that Dynamo runs outside every graph, where no pass can see it, and what only running shows."""
 
+import collections
 import contextlib
+import dataclasses
 import pathlib
 import sys
 from collections.abc import Callable, Iterator
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from sparse_compile.integrations.eager import calls
 from sparse_compile.kernels import ops
 from sparse_compile.kernels.private import TorchDispatchMode, tree_leaves, without_modes
 from sparse_compile.kernels.runtime.calls import Call
@@ -43,6 +46,7 @@ class EscapeWatcher(TorchDispatchMode):
         self.sites, self.in_graph = sites, False
         self.paths = {id(part): path for path, part in model.named_modules()} if isinstance(model, nn.Module) else {}
         self.weights = WeakTensorKeyDictionary()  # softmaxes, and what was made of them short of a product
+        self.outcomes: dict[str, list[str | None]] = collections.defaultdict(list)  # of our calls in graphs, by module
         self.seen: set[tuple[str | None, str | None]] = set()
 
     @classmethod
@@ -63,6 +67,11 @@ class EscapeWatcher(TorchDispatchMode):
     def watching(self) -> Iterator[None]:
         with self, _OwnCalls(self).counting():
             yield
+        # The pass lists a call that decides by itself, as those of `enable` do, as sparse and with no shape.
+        for number, site in enumerate(self.sites):
+            outcomes = self.outcomes[site.module]
+            if site.rewritten and outcomes and (reason := outcomes.pop(0)) and not site.shape:
+                self.sites[number] = dataclasses.replace(site, rewritten=False, reason=reason)
 
     def unwatched(self, graph: Callable[..., Any]) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:
@@ -77,14 +86,16 @@ class EscapeWatcher(TorchDispatchMode):
 
     def add_foreign(self, is_nested: bool) -> None:
         path, line, files = self._caller()
-        if not any(file.is_relative_to(_KERNELS) for file in files):  # ours gives its own reason, to `add_own`
+        if not any(map(_decides, files)):  # our own call gives its reason to `add_own`
             is_jagged = is_nested or any(file.is_relative_to(_TORCH / "nested") for file in files)
             hidden = f"it ran outside every graph, at {line}: a graph break hides it from the pass"
             self._add(path, line, _JAGGED if is_jagged else hidden)
 
-    def add_own(self, reason: str | None) -> None:
-        if not self.in_graph:
-            self._add(*self._caller()[:2], reason)
+    def add_own(self, call: Call) -> None:
+        if self.in_graph:
+            self.outcomes[call.module].append(call.reason)
+        else:
+            self._add(*self._caller()[:2], call.reason)
 
     def _add(self, path: str | None, line: str | None, reason: str | None) -> None:
         if (path, line) not in self.seen:
@@ -106,6 +117,10 @@ class EscapeWatcher(TorchDispatchMode):
         return path, line, files
 
 
+def _decides(file: pathlib.Path) -> bool:
+    return file.is_relative_to(_KERNELS) or str(file) == calls.__file__
+
+
 class _OwnCalls(Tally):
     """Hears how the calls of `sc.attention` and its kin ran, and measures none."""
 
@@ -117,4 +132,4 @@ class _OwnCalls(Tally):
         return False
 
     def add(self, call: Call) -> None:
-        self.watcher.add_own(call.reason)
+        self.watcher.add_own(call)
