@@ -27,10 +27,12 @@ def as_flow(sigmas: Sequence[float], flow: bool | None) -> list[float]:
 
 
 def strictness(sigmas: Sequence[float]) -> list[float]:
-    """The share of `target_error` that each step of a flow aims for: 1 for the step that weighs least in the result.
+    """The share of `target_error` that each step of a flow aims for, by how much it weighs in the result.
 
-    The shares are powers of 2^(1/8), because each distinct target is a replay tape of its own.
+    The lightest quarter of the steps aim for all of it. Measured against the very lightest, one tiny last step would
+    tighten all the others. The shares are powers of 2^(1/8), because each target is a replay tape of its own.
     """
     weights = [(now - then) / (1 - then) if now > then else 0.0 for now, then in itertools.pairwise(sigmas)]
-    lightest = min(filter(None, weights), default=1.0)
-    return [2 ** (round(8 * math.log2((weight / lightest) ** (-2 / 3))) / 8) if weight else 1.0 for weight in weights]
+    moving = sorted(filter(None, weights)) or [1.0]
+    light = moving[(len(moving) - 1) // 4]
+    return [2 ** (round(8 * math.log2(max(1, weight / light) ** (-2 / 3))) / 8) for weight in weights]

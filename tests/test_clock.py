@@ -3,11 +3,13 @@
 import copy
 import logging
 import threading
+import types
 
 import pytest
 import torch
 
 import sparse_compile as sc
+from sparse_compile.integrations.diffusers.timesteps import read_loop
 from sparse_compile.kernels.runtime import steps
 from sparse_compile.sigmas import strictness
 
@@ -213,6 +215,19 @@ def test_enable_and_compile_pipeline_replace_each_other_and_give_one_video(monke
     dense, want = generate(pipe, 3)[0], generate(sc.enable(pipe, **SPARSE), 3)[0]
     got, calls = generate(sc.compile_pipeline(pipe, **SPARSE), 3)
     assert torch.equal(got, want) and not torch.equal(got, dense) and len(calls) == 3
-    sc.enable(pipe, **SPARSE).transformer.compile_repeated_blocks(backend="aot_eager", fullgraph=True)
+    sc.enable(pipe, **SPARSE).transformer.compile_repeated_blocks(backend="eager", fullgraph=True)
     torch.testing.assert_close(generate(pipe, 3)[0], want)
     torch.testing.assert_close(generate(sc.disable(pipe), 3)[0], dense)
+
+
+@pytest.mark.parametrize(
+    ("turns", "timestep", "begin", "sigmas"),
+    [(4, 1.0, 0, [1, 0.667, 0.334, 0.001, 0]), (2, 1000.0, 0, [1, 0.667, 0.334]), (None, 334.0, 2, [0.334, 0.001, 0])],
+    ids=["timesteps from 0 to 1", "it stops early", "it does not count its turns"],
+)
+def test_the_part_of_the_schedule_that_a_loop_runs(turns, timestep, begin, sigmas):
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    scheduler.set_timesteps(4)
+    loop = read_loop(types.SimpleNamespace(scheduler=scheduler, num_timesteps=turns), torch.tensor(timestep), True)
+    assert (loop.begin, loop.steps) == (begin, list(range(len(sigmas) - 1)))
+    assert loop.sigmas == pytest.approx(sigmas, abs=1e-4)

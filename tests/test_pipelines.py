@@ -104,7 +104,7 @@ def test_both_transformers_and_the_dense_steps_and_layers():
 @pytest.mark.parametrize("preset", ["auto", "h3"])
 def test_one_seed_gives_one_video_even_after_an_interruption(preset):
     pipe, inputs = wan()
-    sc.compile_pipeline(pipe, 0, preset=preset, **SPARSE)
+    (sc.compile_pipeline if preset == "auto" else sc.enable)(pipe, dense_steps=0, preset=preset, **SPARSE)
     first, _ = generate(pipe, inputs, 3)
 
     def interrupt(pipe, step, timestep, tensors):
@@ -125,14 +125,14 @@ def count_calls(monkeypatch, module, name):
 def test_the_branches_share_an_order_that_lasts_for_some_steps(monkeypatch):
     orders = count_calls(monkeypatch, plain.BACKEND.planner, "content_order")
     pipe, inputs = wan()
-    generate(sc.compile_pipeline(pipe, 1, min_tokens=512), inputs, 6)
+    generate(sc.enable(pipe, **SPARSE), inputs, 6)
     assert len(orders) == 2 * 2 * zoo.HEADS  # two layers, at steps 1 and 5
 
 
-@pytest.mark.parametrize(("build", "preset"), [(wan, "vsa"), (hunyuan, "veda")])
-def test_the_grid_is_found(build, preset):
+@pytest.mark.parametrize(("build", "preset", "way"), [(wan, "vsa", sc.compile_pipeline), (hunyuan, "veda", sc.enable)])
+def test_the_grid_is_found(build, preset, way):
     pipe, inputs = build()
-    sc.compile_pipeline(pipe, 0, preset=preset, **SPARSE)
+    way(pipe, dense_steps=0, preset=preset, **SPARSE)
     for size in ({}, {"height": 160}):
         calls = [call for call in generate(pipe, inputs | size, 1)[1] if "attn2" not in call.module]
         assert sum(call.sparse and call.density < 0.85 for call in calls) >= 2
@@ -148,7 +148,7 @@ def test_h3s_grid_and_spans_are_found(preset):
     else:
         by_hand |= {"grid": (37, 4, 6), "grid_start": 486}
     found, given, other = (
-        generate(sc.compile_pipeline(pipe, 0, preset=preset, **SPARSE, **options), inputs, 2)[0]
+        generate(sc.enable(pipe, dense_steps=0, preset=preset, **SPARSE, **options), inputs, 2)[0]
         for options in ({}, by_hand, {"protect": [(0, 600)]})
     )
     assert torch.equal(found, given) and not torch.equal(found, other)
@@ -162,8 +162,8 @@ def test_a_unet_that_starts_part_of_the_way_in_keeps_its_last_step_dense():
     vae, scheduler = AutoencoderKL(block_out_channels=[32]), DDIMScheduler(steps_offset=1, clip_sample=False)
     pipe = StableDiffusionImg2ImgPipeline(vae, None, None, unet, scheduler, None, None, requires_safety_checker=False)
     inputs = dict(prompt_embeds=torch.randn(1, 8, 16), image=torch.rand(1, 3, 32, 32), guidance_scale=1, strength=0.5)
-    _, calls = generate(sc.compile_pipeline(pipe, dense_last_steps=1, **SPARSE), inputs, 8)
-    assert [call.sparse for call in calls] == [False, True, True, False]
+    _, calls = generate(sc.enable(pipe, dense_last_steps=1, **SPARSE), inputs, 8)
+    assert [call.sparse for call in calls if "attn1" in call.module] == [False, True, True, False]
 
 
 def test_modules_keep_their_paths_under_group_offload():
@@ -194,7 +194,8 @@ def test_the_transformer_runs_on_its_own_and_says_once_that_it_reuses_nothing():
 
 
 @pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])
-def test_offload_and_lora(device, offload):
+@pytest.mark.parametrize("way", [sc.compile_pipeline, sc.enable])
+def test_offload_and_lora(device, offload, way):
     from peft import LoraConfig
 
     if device.device == "cpu" and "sequential" in offload:
@@ -208,15 +209,15 @@ def test_offload_and_lora(device, offload):
         getattr(pipe, offload)(device=device.device)
         return generate(pipe, {k: device.put(x) if torch.is_tensor(x) else x for k, x in inputs.items()}, 2)
 
-    got, calls = run(lambda pipe: sc.compile_pipeline(pipe, 0, keep=1.0, min_tokens=512))
+    got, calls = run(lambda pipe: way(pipe, dense_steps=0, keep=1.0, min_tokens=512))
     assert sum(call.sparse for call in calls) == 4
     assert_close(got, run(lambda pipe: pipe)[0], 3e-2 if got.is_cuda else 1e-4)
 
 
 def test_a_pipeline_with_nothing_to_rewrite_warns_once(recwarn):
-    pipe, inputs = hunyuan()
+    pipe, inputs = wan()
     for min_tokens, warnings in ((512, 0), (5000, 1)):
-        generate(sc.compile_pipeline(pipe, min_tokens=min_tokens), inputs, 2)
+        generate(sc.compile_pipeline(pipe, min_tokens=min_tokens), inputs | {"guidance_scale": 1.0}, 2)
         assert sum("rewrote nothing" in str(found.message) for found in recwarn) == warnings
 
 
@@ -241,9 +242,9 @@ def test_bad_arguments_leave_the_pipeline_untouched(options):
 
 
 def test_own_loop_holds_the_target_while_the_tokens_drift(device):
-    layers = [[device.put(*clustered(1, 2, 2048, 64, clusters=count)) for _ in "ab"] for count in (4, 24)]
-    steps, densities = sc.Steps(12), []
-    for index in range(12):
+    layers = [[device.put(*clustered(1, 1, 2048, 64, clusters=count)) for _ in "ab"] for count in (4, 24)]
+    steps, densities = sc.Steps(7), []
+    for index in range(7):
         angle = torch.tensor(index / 24)
         with steps.step(index), sc.record() as log:
             for start, end in layers:

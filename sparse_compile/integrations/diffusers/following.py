@@ -46,6 +46,8 @@ class Follower:
         inputs = {**dict(zip(self.names, args)), **kwargs}
         is_wanted = self.clock or method_of(self.rewriter.settings).needs_grid
         layout = find_layout(model, inputs, self.reader) if is_wanted else None
+        if layout and getattr(model, "_parallel_config", None) and (layout.protect or layout.references):
+            layout = None  # context parallelism cuts each part on its own, and joins them in another order
         facts = {"layout": layout, "given": self.given, "layer_reason": self.selection}
         with self.clock.tick(model, inputs, **facts) if self.clock else contextlib.nullcontext():
             yield layout

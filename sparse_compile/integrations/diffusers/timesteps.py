@@ -23,9 +23,9 @@ def read_loop(pipe: Any, timestep: Tensor | None, is_calling: bool) -> Loop:
     if turns and turns > len(timesteps) and by_frame:
         return Loop(0, list(range(turns)))  # diffusion forcing with frames that lag: no one level holds for a step
     begin, order = _begin(scheduler, timesteps, timestep, turns), getattr(scheduler, "order", 1)
-    if turns and begin == 0 and turns == len(timesteps) - 1:  # the last timestep is only where the loop ends
-        timesteps = timesteps[:-1]
     levels, flow = _levels(scheduler, timesteps)
+    if turns and order == 1:
+        timesteps = timesteps[: begin + turns]
 
     # A second-order sampler's turns come in pairs. Heun's second is at the next step's level, and counts with that.
     marks = timesteps if levels is None or order > 1 else levels
@@ -34,7 +34,7 @@ def read_loop(pipe: Any, timestep: Tensor | None, is_calling: bool) -> Loop:
         if marks[turn] != marks[starts[-1]]:
             starts.append(turn - 1 if order > 1 and marks[turn] == marks[turn - 1] else turn)
     steps = list(itertools.accumulate(int(turn in starts[1:]) for turn in range(begin, len(timesteps))))
-    return Loop(begin, steps, levels and [levels[turn] for turn in starts] + levels[len(timesteps) :][-1:], flow)
+    return Loop(begin, steps, levels and [levels[turn] for turn in starts] + levels[len(timesteps) :][:1], flow)
 
 
 def _begin(scheduler: Any, timesteps: list[float], timestep: Tensor | None, turns: int | None) -> int:
@@ -44,12 +44,13 @@ def _begin(scheduler: Any, timesteps: list[float], timestep: Tensor | None, turn
     counted = len(timesteps) - turns if turns and turns <= len(timesteps) else 0
     if timestep is None or not timestep.numel():
         return counted
-    level, rounding = float(timestep.max()), 2 * torch.finfo(timestep.dtype).eps if timestep.is_floating_point() else 0
-    for scale in (1, 1000):  # some models take timesteps from 0 to 1
-        gaps = [abs(t / scale - level) for t in timesteps]
-        if near := [turn for turn, gap in enumerate(gaps) if gap <= rounding * level]:
-            return counted if counted in near else min(near, key=gaps.__getitem__)
-    return counted
+    level, rounding = float(timestep.max()), torch.finfo(timestep.dtype).eps if timestep.is_floating_point() else 0
+
+    def is_at(turn: int) -> bool:
+        return any(abs(timesteps[turn] / scale - level) <= rounding * level for scale in (1, 1000))  # or from 0 to 1
+
+    # A loop with fewer turns than timesteps may also stop early, and one that does not count them may start anywhere.
+    return next(filter(is_at, (counted, 0) if turns else range(len(timesteps))), counted)
 
 
 def _levels(scheduler: Any, timesteps: list[float]) -> tuple[list[float] | None, bool | None]:
