@@ -1,0 +1,1 @@
+"""A small video diffusion model, for measuring quality over whole generations."""
