@@ -1,10 +1,11 @@
 """Every name of torch's that is not public. A new release of torch can break this file, and no other."""
 
 import contextlib
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -206,6 +207,70 @@ def inductor_options() -> list[str]:
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
+
+
+class RunningCompile(NamedTuple):
+    """One call of what `torch.compile` returned."""
+
+    owner: Any  # one object for all of its calls
+    at_exit: list[Callable[[], None]]  # they run when the call ends
+    modules: list[torch.nn.Module]  # those that are running inside it, the outermost first
+
+
+def running_compile() -> RunningCompile | None:
+    """The innermost. Only the stack shows it: torch.compile gives its backend no hook, and would trace a module's."""
+    frame: Any = sys._getframe()
+    modules = []
+    while (frame := frame.f_back) and frame.f_code.co_name != "compile_wrapper":
+        if frame.f_code.co_name == "_call_impl":
+            modules.append(frame.f_locals.get("self"))
+    variables = frame.f_locals if frame else {}
+    if not all(key in variables for key in ("self", "cleanups", "fn")):
+        return None
+    function = inspect.unwrap(variables["fn"], stop=lambda x: isinstance(getattr(x, "__self__", x), torch.nn.Module))
+    modules.append(getattr(function, "__self__", function))
+    found = [x for x in reversed(modules) if isinstance(x, torch.nn.Module)]
+    return RunningCompile(variables["self"], variables["cleanups"], found)
+
+
+def keep_options(call: RunningCompile, change: Callable[[Any], Any]) -> None:
+    """Change the options by which Dynamo tells this `torch.compile` from others."""
+    wrapper = torch._dynamo.eval_frame.innermost_backend(call.owner.callback)
+    if isinstance(wrapper, torch._TorchCompileWrapper):
+        wrapper.kwargs = change(wrapper.kwargs)
+
+
+def backends_given_to_compile() -> list[str]:
+    """Their names, since Dynamo was last reset."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return [getattr(backend, "compiler_name", "") for backend in backends.values()]
+
+
+def _tracer() -> Any:
+    tracers = getattr(sys.modules.get("torch._dynamo.symbolic_convert"), "tls", None)
+    return getattr(tracers, "current_tx", None)
+
+
+def traced_module(identity: int) -> torch.nn.Module | None:
+    """The module with this `id` in the graph being compiled."""
+    variable = (tracer := _tracer()) and tracer.output.side_effects.id_to_variable.get(identity)
+    return module if isinstance(module := getattr(variable, "value", None), torch.nn.Module) else None
+
+
+def running_functions() -> list[Any]:
+    """The `ctx` of each autograd.Function whose forward is running, or is about to be compiled."""
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():  # `Function.apply` turns that off
+        return []
+    variables = list(tracer.f_locals.values()) if (tracer := _tracer()) else []
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if "forward" in frame.f_code.co_name:
+            variables += frame.f_locals.values()
+    return [x for x in variables if issubclass(type(x), torch.autograd.function.BackwardCFunction)]
+
+
+def ends_at_a_break(graph: torch.fx.GraphModule) -> bool:
+    return getattr(getattr(graph, "compile_subgraph_reason", None), "graph_break", False)
 
 
 def is_tracing_after_a_break() -> bool:

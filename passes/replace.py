@@ -17,7 +17,7 @@ from sparse_compile.kernels.spec.shapes import same
 from . import graph
 from .graph import value
 from .operands import grids, mask_factors
-from .operands.biases import is_bias
+from .operands.biases import BIAS, is_bias
 from .operands.grouped_heads import unrepeated
 from .operands.scalars import known_number, with_scale_inside
 from .scope import Scope
@@ -52,7 +52,7 @@ def replace_attention(
     if not reason and dtype != result.dtype and result.is_cuda:
         reason = _WIDER
     if not reason and mask is not None and fake.attn_mask.is_floating_point() and is_bias(mask, scope.inputs):
-        reason = "its mask is an additive bias, not only zeros and -inf"
+        reason = BIAS
     if reason:
         return Site(module, False, reason, decide.describe_shape(fake))
 

@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import parse
-from sparse_compile.kernels.sdpa import libraries
+from sparse_compile.kernels.sdpa import libraries, lse
 from sparse_compile.kernels.sdpa.arguments import Attention
 from sparse_compile.kernels.sdpa.eager import decided_attention
 from sparse_compile.kernels.spec.settings import Settings
@@ -20,15 +21,21 @@ from .effects import Effects
 from .graph import name, value
 from .match import fused_modules, handwritten, kernel_ops
 from .operands.grids import Grids
+from .place import Place, moved
 from .replace import replace_attention
 from .scope import Scope
-from .site import Site, matches, module_path
+from .site import Site, matches
 
 FAULT = "the pass failed on it, which is a fault to report"
 
 _ARGUMENTS = [field.name for field in dataclasses.fields(Attention)]
 _SDPA = "scaled_dot_product_attention"
 _OUR_OPS = ("sparse_attn::attention", "sparse_attn::block_sparse_attention")
+_OUR_FUNCTIONS = "decided_attention attention_with_lse enabled_attention sharded_attention h3 attend listed".split()
+_SHARED = (
+    "after a graph break one graph serves modules that 'include' or 'exclude' tell apart, which CUDA graphs, "
+    "checkpoints and other backends cannot follow: use sparse_compile.enable"
+)
 _LOWERED = "it is one backend's own op: rewrite the graph before it is decomposed"
 
 
@@ -38,10 +45,10 @@ class Rewriter:
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
 
-    def run(self, module: GraphModule, example_inputs: Sequence[Any] = ()) -> list[Site]:
+    def run(self, module: GraphModule, example_inputs: Sequence[Any] = (), place: Place | None = None) -> list[Site]:
         """Rewrite in place, and return the sites in the order in which they run."""
         inputs = dict(zip(module.graph.find_nodes(op="placeholder"), example_inputs))
-        return _Visit(self, module, inputs, barriers.around_graph(module)).run()
+        return _Visit(self, place or Place(), module, inputs, barriers.around_graph(module)).run()
 
     def deselected(self, path: str) -> str | None:
         if self.include is not None and not matches(path, self.include):
@@ -52,9 +59,19 @@ class Rewriter:
 class _Visit:
     """To one graph. `barred` is the reason that all of its attention stays dense, if there is one."""
 
-    def __init__(self, rewriter: Rewriter, module: GraphModule, inputs: Mapping[Node, Any], barred: str | None) -> None:
-        self.rewriter, self.module, self.barred = rewriter, module, barred
-        self.scope = Scope(inputs, Effects(module.graph), Grids())
+    def __init__(
+        self,
+        rewriter: Rewriter,
+        place: Place,
+        module: GraphModule,
+        inputs: Mapping[Node, Any] | None,
+        barred: str | None,
+    ) -> None:
+        """A subgraph has no `inputs`."""
+        self.rewriter, self.place, self.module, self.barred = rewriter, place, module, barred
+        self.scope = Scope(inputs or {}, Effects(module.graph), Grids())
+        # A checkpoint runs again in the backward pass, where nothing knows the module.
+        self.defers = place.follows and bool(place.prefix) and (inputs is not None or not torch.is_grad_enabled())
 
     def run(self) -> list[Site]:
         sites, seen = [], set()
@@ -63,10 +80,10 @@ class _Visit:
             if isinstance(child, GraphModule) and node.target not in seen:
                 seen.add(node.target)
                 barred = self.barred or barriers.around_subgraph(str(node.target))
-                sites += _Visit(self.rewriter, child, {}, barred).run()
+                sites += _Visit(self.rewriter, self.place, child, None, barred).run()
             elif not node._erased and node.op.startswith("call") and (site := self._safely(node)):
                 sites.append(site)
-        if any(site.rewritten for site in sites):
+        if sites:
             self.module.recompile()
         return sites
 
@@ -92,9 +109,11 @@ class _Visit:
             return self._barred(node) or self._fused(node)
         if meaning := kernel_ops.meaning_of(node):
             with graph.tentatively(node):
-                arguments = self.rewriter.settings, self.scope, self._path(node)
+                arguments = self.rewriter.settings, self.scope, self.place.path(node)
                 return self._barred(node) or kernel_ops.replace(node, meaning, *arguments)
-        if private.op_name(node.target) in _OUR_OPS or (operation and graph.home(node) == "sparse_compile"):
+        if private.op_name(node.target) in _OUR_OPS or (
+            operation in _OUR_FUNCTIONS and graph.home(node) == "sparse_compile"
+        ):
             return self._ours(node)
         if operation == "flex_attention":
             return self._dense(node, "it is FlexAttention, which has its own pattern")
@@ -104,13 +123,25 @@ class _Visit:
         return self._dense(node, reason) if reason else None
 
     def _barred(self, node: Node) -> Site | None:
-        reason = barriers.around_node(node) or self.barred or self.rewriter.deselected(self._path(node))
+        reason = barriers.around_node(node) or self.barred or self._deselected(self.place.path(node))
         return self._dense(node, reason) if reason else None
+
+    def _deselected(self, path: str) -> str | None:
+        if self.defers:
+            self.place.deferred.add(path)
+            return None
+        reason = self.rewriter.deselected(path)
+        others = (self.rewriter.deselected(moved(path, self.place.prefix, twin)) for twin in self.place.twins)
+        return reason if all(bool(other) == bool(reason) for other in others) else _SHARED
 
     def _ours(self, node: Node) -> Site:
         """Its caller asked for it, with options of its own."""
+        if node.target is lse.attention_with_lse and value(node) is not None:
+            reason = lse.why_dense(*value(node.args), **value(node.kwargs))
+            node.kwargs = {**node.kwargs, "module": self.place.path(node)}
+            return Site(self.place.path(node), not reason, reason)
         if node.target is not decided_attention or not isinstance(value(node), Tensor):
-            return Site(self._path(node), True)
+            return Site(self.place.path(node), True)
         if barriers.TRANSFORMED in (barriers.around_node(node), self.barred):
             return self._dense(node, barriers.TRANSFORMED)
         options = {key: given for key, given in node.kwargs.items() if key not in _ARGUMENTS}
@@ -119,10 +150,10 @@ class _Visit:
     def _sdpa(self, node: Node, settings: Settings) -> Site:
         if not isinstance(value(node), Tensor):  # a graph without shapes, as from symbolic_trace, decides on every call
             node.target, node.kwargs = decided_attention, {**node.kwargs, **settings.options()}
-            return Site(self._path(node), True)
+            return Site(self.place.path(node), True)
         call = Attention(*node.args, **{key: given for key, given in node.kwargs.items() if key in _ARGUMENTS})
         with graph.tentatively(node):
-            return replace_attention(node, call, settings, self.scope, self._path(node))
+            return replace_attention(node, call, settings, self.scope, self.place.path(node))
 
     def _fused(self, node: Node) -> Site:
         with graph.tentatively(node):
@@ -137,14 +168,11 @@ class _Visit:
 
     def _handwritten(self, found: handwritten.Match) -> Site:
         with graph.tentatively(found.result):
-            call, path = handwritten.operands(found), self._path(found.result)
+            call, path = handwritten.operands(found), self.place.path(found.result)
             site = replace_attention(found.result, call, self.rewriter.settings, self.scope, path, found.dtype)
         if site.rewritten:
             graph.erase_unused(found.inner)
         return site
 
     def _dense(self, node: Node, reason: str) -> Site:
-        return Site(self._path(node), False, reason)
-
-    def _path(self, node: Node) -> str:
-        return module_path(node)
+        return Site(self.place.path(node), False, reason)

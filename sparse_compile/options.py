@@ -21,10 +21,19 @@ class Options(NamedTuple):
 
 
 def parse_options(options: Mapping[str, Any]) -> Options:
-    rest = dict(options)
+    rest = plain(options)
     include, exclude = (_globs(key, rest.pop(key, None)) for key in ("include", "exclude"))
     inductor = _inductor(rest.pop("mode", None), rest.pop("inductor", None))
     return Options(Rewriter(parse(rest), include, exclude or ()), inductor)
+
+
+def plain(given: Any) -> Any:
+    """A copy with Python's numbers and lists for NumPy's and torch's."""
+    if isinstance(given, Mapping):
+        return {key: plain(item) for key, item in given.items()}
+    if type(given) in (list, tuple, set):
+        return type(given)(map(plain, given))
+    return given.tolist() if hasattr(given, "tolist") else given
 
 
 def with_preset(preset: str, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,15 +43,16 @@ def with_preset(preset: str, options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, "preset": preset}
 
 
-def warn_of_unmatched_globs(rewriter: Rewriter, paths: Iterable[str]) -> None:
-    """`paths` are those of the model's `named_modules()`."""
+def warn_of_unmatched_globs(rewriter: Rewriter, paths: Iterable[str], owner: str = "") -> None:
+    """`paths` are those of the `named_modules()` of the model, whose class is `owner`."""
     known = list(dict.fromkeys(paths))
     for key, globs in (("include", rewriter.include or ()), ("exclude", rewriter.exclude)):
         for glob in globs:
             if not any(matches(path, [glob]) for path in known):
                 near = ", ".join(map(repr, _near_globs(glob, known)))
                 advice = f"Did you mean {near}?" if near else "Paths are those of named_modules()."
-                message = f"sparse_attn: the glob {glob!r} of the option {key!r} names no module. {advice}"
+                where = f" of the compiled {owner}" if owner else ""
+                message = f"sparse_attn: the glob {glob!r} of the option {key!r} names no module{where}. {advice}"
                 warnings.warn(message, UnmatchedGlobWarning, stacklevel=3)
 
 

@@ -15,6 +15,8 @@ from models import EXACT, Block, sparse
 from reference import assert_close, clustered, error
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.cudagraph_trees import get_manager
+from torch._inductor.utils import get_first_incompatible_cudagraph_node
 from torch.utils.checkpoint import checkpoint
 
 import sparse_compile as sc
@@ -118,7 +120,18 @@ def test_modes_redo_the_selection_for_every_input(device, mode):
     for _ in range(5):
         tensors = device.put(*clustered(1, 2, 2048, 64))
         assert_close(compiled(*tensors), sc.attention(*tensors, min_tokens=0))
-    assert not counters["inductor"]["cudagraph_skips"] or device.device == "cpu"
+    if device.device == "cuda":
+        assert not counters["inductor"]["cudagraph_skips"]
+        assert any(get_manager(torch.cuda.current_device(), create_if_none_exists=False).get_roots())
+
+
+def test_nothing_bars_the_ops_from_cuda_graphs():
+    """What Inductor looks at on any device before it captures a graph."""
+    graph = torch.fx.experimental.proxy_tensor.make_fx(
+        lambda *xs: sc.attention(*xs, is_causal=True, min_tokens=0), tracing_mode="fake"
+    )(*torch.randn(3, 1, 2, 256, 16))
+    (op,) = graph.graph.find_nodes(op="call_function", target=torch.ops.sparse_attn.attention.default)
+    assert get_first_incompatible_cudagraph_node(graph) is None and torch.Tag.cudagraph_unsafe not in op.target.tags
 
 
 def test_mode_and_options_reach_inductor(monkeypatch):

@@ -140,3 +140,12 @@ def test_flash_attns_own_backward_keeps_its_own_forward():
 def test_what_stays_dense_is_listed_with_the_reason(function, reason):
     _, (site,), (graph,) = run_rewritten(function, torch.randn(1, 100, 2, 16), min_tokens=50)
     assert re.search(reason, site.reason) and "sparse_attn" not in graph.code
+
+
+def test_atens_fused_op_gives_its_log_sum_exp():
+    op, tensors = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, torch.randn(3, 1, 2, 100, 16)
+    got, (site,), _ = run_rewritten(lambda *xs: op(*xs, is_causal=True), *tensors, **EXACT)
+    assert site.rewritten
+    assert_same_results(got, op(*tensors, is_causal=True))
+    (site,) = run_rewritten(lambda *xs: sc.attention(*xs, return_lse=True), *tensors)[1]
+    assert site.reason.startswith("short")

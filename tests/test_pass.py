@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sparse_compile as sc
+from sparse_compile.kernels.private import example_of
 from sparse_compile.passes.graph import name, value
 
 N = 200
@@ -36,7 +37,7 @@ def listing(graph):
 
 def stores_a_square(graph):
     tensors = [x for x in value(list(graph.graph.nodes)) if isinstance(x, torch.Tensor)]
-    return any(x.shape[-2:] == (N, N) for x in tensors)
+    return any([example_of(n) for n in x.shape[-2:]] == [N, N] for x in tensors)
 
 
 def check_rewritten(function, *args, **options):
@@ -140,7 +141,7 @@ def test_masks_that_the_graph_computes(kind, dynamic):
 
     real, ids = torch.arange(N) >= torch.tensor([[0], [70]]), torch.randint(3, (2, N))
     graph = check_rewritten(attend, *qkv(), real, ids, dynamic=dynamic)
-    assert dynamic or kind in UNFACTORED or not stores_a_square(graph)
+    assert kind in UNFACTORED or not stores_a_square(graph)
 
 
 @pytest.mark.parametrize("changed", ["mask", "factor", "key"])

@@ -25,11 +25,11 @@ if not private.has_shape_rule("aten::_transformer_encoder_layer_fwd"):
 
 def expand(node: Node) -> tuple[Node, list[Node]] | str:
     """Insert the same computation with a visible SDPA in front of `node`. Returns its output and the new nodes."""
-    functions: list[Callable[..., Any]] = [F.multi_head_attention_forward, _native_attention, _encoder_layer]
+    functions: list[Callable[..., Any]] = [F.multi_head_attention_forward, native_attention, encoder_layer]
     function = functions[NAMES.index(name(node))]
     arguments = inspect.signature(function).bind(*node.args, **node.kwargs).arguments
     result = value(node)
-    if function is not _encoder_layer:
+    if function is not encoder_layer:
         items = graph.item_users(node)
         wanted = len(items) < len(node.users) or any(index != 0 and user.users for index, user in items)
         if wanted and arguments.get("need_weights", True):
@@ -68,7 +68,7 @@ def substitute(node: Node, out: Node) -> None:
     node.graph.erase_node(node)
 
 
-def _native_attention(
+def native_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -92,7 +92,7 @@ def _native_attention(
     return F.linear(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2), proj_weight, proj_bias)
 
 
-def _encoder_layer(
+def encoder_layer(
     src: Tensor,
     embed_dim: int,
     num_heads: int,
@@ -116,7 +116,7 @@ def _encoder_layer(
 ) -> Tensor:
     def attend(x: Tensor) -> Tensor:
         weights = (qkv_weight, qkv_bias, proj_weight, proj_bias)
-        return _native_attention(x, x, x, embed_dim, num_heads, *weights, mask, mask_type=mask_type)
+        return native_attention(x, x, x, embed_dim, num_heads, *weights, mask, mask_type=mask_type)
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = F.linear(x, ffn_weight_1, ffn_bias_1)

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.fx import Node
 
-from sparse_compile.kernels.sdpa import decide, flash, libraries
+from sparse_compile.kernels import private
+from sparse_compile.kernels.sdpa import decide, flash, libraries, lse
+from sparse_compile.kernels.sdpa.arguments import Attention
 from sparse_compile.kernels.spec.settings import Settings
 from sparse_compile.kernels.spec.shapes import same
 
 from .. import graph
 from ..graph import value
+from ..operands.biases import BIAS, is_bias
 from ..replace import RESHAPED, apart_from_later_writes
 from ..scope import Scope
 from ..site import Site
@@ -19,13 +22,16 @@ from ..site import Site
 
 class Meaning(NamedTuple):
     read: Callable[..., Any]  # (op, args, kwargs) to a call
+    as_sdpa: Callable[[Any], Attention]
     reason_to_stay_dense: Callable[[Any, Settings, bool], str | None]
     lower: Callable[[Any, Settings, bool, str], tuple[Any, ...]]
 
 
 def meaning_of(node: Node) -> Meaning | None:
     if libraries.is_flash(node.target):
-        return Meaning(flash.Flash.of, flash.reason_to_stay_dense, flash.sparse_flash)
+        return Meaning(flash.Flash.of, flash.Flash.as_sdpa, flash.reason_to_stay_dense, flash.sparse_flash)
+    if lse.is_fused(node.target):
+        return Meaning(lse.Fused.of, lambda call: call.attention, lse.reason_to_stay_dense, lse.sparse_fused)
     return None
 
 
@@ -34,13 +40,18 @@ def replace(node: Node, meaning: Meaning, settings: Settings, scope: Scope, modu
         return Site(module, False, "the graph has no shapes")
     items = graph.item_users(node)
     read = [(index, item) for index, item in items if item.users]
-    if len(items) < len(node.users) or any(index not in (0, 1) for index, _ in read):
+    is_joint = any("backward" in private.op_name(user.target) for _, item in read for user in item.users)
+    if is_joint or len(items) < len(node.users) or any(index not in (0, 1) for index, _ in read):
         return Site(module, False, "the graph reads what the op leaves for its own backward")
     if scope.effects.is_reshaped([*node.users, *node.all_input_nodes], node):
         return Site(module, False, RESHAPED)
     call, trains = meaning.read(node.target, *value((node.args, node.kwargs))), value(node)[0].requires_grad
     if reason := meaning.reason_to_stay_dense(call, settings, trains):
         return Site(module, False, reason)
+    heads_first, operands = meaning.as_sdpa(call), (node.args, node.kwargs)
+    masks = [x for x in node.all_input_nodes if value(x) is heads_first.attn_mask]
+    if masks and is_bias(masks[0], scope.inputs):
+        return Site(module, False, BIAS)
     with_lse = trains or any(index == 1 for index, _ in read)
     copies = [trains and bool(scope.effects.writers(item)) for _, item in read]
 
@@ -48,7 +59,6 @@ def replace(node: Node, meaning: Meaning, settings: Settings, scope: Scope, modu
         results = meaning.lower(meaning.read(node.target, args, kwargs), settings, with_lse, module)
         return [results[index].clone() if copy else results[index] for (index, _), copy in zip(read, copies)]
 
-    heads_first, operands = call.as_sdpa(), (node.args, node.kwargs)
     site = Site(module, True, None, decide.describe_shape(heads_first), decide.length_condition(heads_first, settings))
     results, _ = graph.inline(lowered, apart_from_later_writes(operands, node, scope) if trains else operands, node)
     assert all(same(value(new).shape, value(item).shape) for new, (_, item) in zip(results, read))

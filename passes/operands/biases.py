@@ -15,6 +15,8 @@ from sparse_compile.kernels.spec.masks import HIDING_BIAS
 from .. import graph
 from ..graph import name, value
 
+BIAS = "its mask is an additive bias, not only zeros and -inf"
+
 _KEEPS_A_MASK = frozenset(
     "view view_as reshape reshape_as unsafe_view flatten unflatten expand expand_as broadcast_to squeeze unsqueeze "
     "transpose permute movedim t getattr getitem slice select narrow split chunk unbind alias detach contiguous to "
