@@ -147,8 +147,8 @@ def is_inside_compiled_graph() -> bool:
 
 
 def is_inside_function() -> bool:
-    """Whether the `forward` of an autograd.Function is running, or inference mode is on."""
-    return not torch._C._is_fwd_grad_enabled()
+    """Whether the `forward` of an autograd.Function is running."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 # Compiling a module in place

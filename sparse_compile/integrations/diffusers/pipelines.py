@@ -77,8 +77,7 @@ class _Runner:
         # A block's graph does not know the block's path, so modules are chosen when the op runs.
         self.options = {key: given for key, given in options.items() if key not in ("include", "exclude")}
         self.blocks = _repeated_blocks(model) or {"": model}
-        self.compiled: dict[nn.Module, Callable[..., Any]] = {}
-        self.grid_options: dict[str, Any] | None = None
+        self.compiled: dict[tuple[Any, ...], dict[nn.Module, Callable[..., Any]]] = {}  # by grid
         self.replaced: dict[nn.Module, Any] = {}
         self.has_run = False
 
@@ -95,12 +94,11 @@ class _Runner:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         reasons: list[str] = []
         with self.follower.run(self.model, args, kwargs) as layout, private.recompile_limit(RECOMPILES):
-            self._compile(layout)
             step = steps.current.get()
             assert isinstance(step, Run)
             token = idle_reasons.set(reasons)
             try:
-                result = self.compiled.get(self.model, private.eager_call(self.model))(*args, **kwargs)
+                result = self._call_of(self.model, layout)(*args, **kwargs)
             finally:
                 idle_reasons.reset(token)
         if not step.saw_attention and not self.has_run:
@@ -109,25 +107,24 @@ class _Runner:
         return result
 
     def _run_block(self, path: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        call = self.compiled.get(block, private.eager_call(block))
         if not isinstance(step := steps.current.get(), Run):
-            return call(*args, **kwargs)
+            return self._call_of(block, None)(*args, **kwargs)
         outer, step.block = step.block, path
         try:
-            return call(*args, **kwargs)
+            return self._call_of(block, step.layout)(*args, **kwargs)
         finally:
             step.block = outer
 
-    def _compile(self, layout: Layout | None) -> None:
+    def _call_of(self, module: nn.Module, layout: Layout | None) -> Callable[..., Any]:
         """A grid shapes the pattern, so it is part of the graph. Spans are not."""
         settings, grid_options = self.follower.rewriter.settings, {}
         if layout and layout.grid and method_of(settings).needs_grid and not (settings.grid or settings.spans):
             grid_options = {"grid": layout.grid, "grid_start": layout.grid_start}
-        if grid_options != self.grid_options:
+        if (grid := tuple(grid_options.values())) not in self.compiled:
             options: Any = self.options | grid_options
             compiler = torch.compile(backend="sparse_attn", options=options)
-            self.compiled = {block: compiler(private.eager_call(block)) for block in self.blocks.values()}
-            self.grid_options = grid_options
+            self.compiled[grid] = {block: compiler(private.eager_call(block)) for block in self.blocks.values()}
+        return self.compiled[grid].get(module, private.eager_call(module))
 
 
 def _repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
