@@ -174,7 +174,7 @@ def test_compiled_and_on_a_second_grid(publisher):
 
 
 @pytest.mark.parametrize("publisher", PUBLISHERS)
-@pytest.mark.parametrize("switch", ["compile_pipeline"])
+@pytest.mark.parametrize("switch", ["enable", "compile_pipeline"])
 @pytest.mark.usefixtures("without_inductor")
 @pytest.mark.filterwarnings("error:sparse_attn")
 def test_a_schedule_and_its_options_leave_the_selection_alone(publisher, switch):

@@ -1,6 +1,8 @@
 """Two real gloo processes give what one process gives. Run as a script, this file is one of the two."""
 
 import copy
+import functools
+import itertools
 import os
 import subprocess
 import sys
@@ -14,7 +16,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import zoo
 from models import Block, rewriting_backend, sparse
-from reference import assert_close, clustered, error, gradients
+from reference import assert_close, attention, clustered, error, gradients
+from test_lse import merged
 from torch import nn
 from torch._dynamo.backends.registry import lookup_backend
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -54,6 +57,9 @@ def dtensor(mesh):
             assert got[0].placements == (place,)
             for own, expected in zip(got, want):
                 assert_close(own.full_tensor(), expected)
+        lse = sc.attention(*shards, whole_mask, return_lse=True, **OPTIONS)[1]
+        assert lse.placements == (place,)
+        assert_close(lse.full_tensor(), sc.attention(*tensors, mask, return_lse=True, **OPTIONS)[1])
 
     (site,) = sc.explain(sdpa, **OPTIONS)(*(distribute_tensor(x, mesh, [Shard(2)]) for x in tensors)).sites
     assert "only shards of the batch or the heads" in site.reason
@@ -108,34 +114,89 @@ def fsdp(mesh):
         assert_close(own.grad.full_tensor(), expected.grad, 1e-3)
 
 
-def ulysses(mesh):
+def parallel_wan(backend, model=None, **degrees):
     from diffusers import ContextParallelConfig
 
-    def run(model, inputs):
-        torch.compiler.reset()
-        graphs = []
-        model.compile_repeated_blocks(backend=rewriting_backend(graphs, preset="sla", **OPTIONS))
-        with sc.record() as log:
-            return model(**inputs)[0], log.calls
+    torch.compiler.reset()
+    model = model or zoo.ZOO["wan"]()[0]
+    model.set_attention_backend(backend)
+    with mock.patch("torch.accelerator.device_count", lambda: 1):  # diffusers divides by it
+        model.enable_parallelism(config=ContextParallelConfig(**degrees))
+    return model
 
-    (alone, _, inputs), (split, _, _) = zoo.ZOO["wan"](), zoo.ZOO["wan"]()
-    split.set_attention_backend("native")
+
+def recorded(model, inputs):
+    """The output, and the calls that were sparse."""
+    with sc.record() as log:
+        return model(**inputs)[0], [call for call in log.calls if call.sparse]
+
+
+def ulysses(mesh):
+    def run(model):
+        torch.compiler.reset()
+        model.compile_repeated_blocks(backend=rewriting_backend([], preset="sla", **OPTIONS))
+        return recorded(model, inputs)
+
+    alone, _, inputs = zoo.ZOO["wan"]()
+    split = parallel_wan("native", ulysses_degree=2)
     with torch.no_grad():
-        dense, (want, _) = alone(**inputs)[0], run(alone, inputs)
-        with mock.patch("torch.accelerator.device_count", lambda: 1):  # diffusers divides by it
-            split.enable_parallelism(config=ContextParallelConfig(ulysses_degree=2))
-        got, calls = run(split, inputs)
+        dense, (want, _), (got, calls) = alone(**inputs)[0], run(alone), run(split)
     assert [call.head_density.shape for call in calls] == [(1, 1)] * 2
     assert error(got, want) < 1e-5 < error(got, dense)
-    got, calls = run(split, inputs)  # in training, diffusers' own backward is dense, so the forward must be too
+    got, calls = run(split)  # in training, diffusers' own backward is dense, so the forward must be too
     assert not calls
     assert_close(got, dense)
 
 
-@pytest.mark.parametrize("case", ["dtensor", "tensor_parallel", "fsdp", "ulysses"])
-def test_two_processes(case, tmp_path):
+def ring(mesh):
+    options = {"preset": "sla", **OPTIONS}
+
+    def in_halves(query, key, value, **_):
+        """What the two ranks compute, from the same blocks."""
+        if key.shape != query.shape:
+            return attention(query, key, value).float()
+        attend = functools.partial(sc.attention, return_lse=True, **options)
+        return torch.cat([merged(half, key, value, attend) for half in query.chunk(2, 2)], 2)
+
+    def compiled(model, **options):
+        model.compile_repeated_blocks(backend="sparse_attn", options=options)
+        return model
+
+    alone, _, inputs = zoo.ZOO["wan"]()
+    with torch.no_grad():
+        dense = alone(**inputs)[0]
+        with mock.patch.object(F, "scaled_dot_product_attention", in_halves):
+            want = alone(**inputs)[0]
+        # The CPU has no kernel for the op that "_native_flash" calls, so a call that was left to it would raise.
+        for switch, backend in itertools.product((compiled, sc.enable), ("native", "_native_flash")):
+            got, calls = recorded(switch(parallel_wan(backend, ring_degree=2), **options), inputs)
+            assert len(calls) == 4 and all(call.density < 0.5 for call in calls)
+            assert error(got, want) < 1e-5 and error(got, dense) > 1e-4
+
+        in_one_process = error(sc.enable(alone, **OPTIONS)(**inputs)[0], dense)
+        model, steps = sc.enable(parallel_wan("native", ring_degree=2), **OPTIONS), sc.Steps(3, dense_steps=1)
+        for index in range(3):  # `auto`: a dense step, a sparse one, and one that reuses its order
+            with steps.step(index):
+                got, calls = recorded(model, inputs)
+            assert len(calls) == (4 if index else 0)
+            assert error(got, dense) < (1.5 * in_one_process if index else 1e-5)
+
+    with pytest.raises(NotImplementedError, match=r"flash_attention.*CPU"):  # in training, the op is left alone
+        sc.enable(parallel_wan("_native_flash", ring_degree=2), **options)(**inputs)
+
+
+def trained_checkpoint(mesh):
+    from test_checkpoints import checkpoint, run, wan
+
+    trained = sc.load_checkpoint(parallel_wan("native", wan(), ring_degree=2), checkpoint("TurboDiffusion"))
+    with pytest.raises(ValueError, match="context parallelism"):
+        run(trained)
+
+
+@pytest.mark.parametrize("cases", ["tensor_parallel,fsdp,dtensor", "ulysses,ring,trained_checkpoint"])
+def test_two_processes(cases, tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, __file__, case, f"file://{tmp_path}/store"]
+    command = [sys.executable, __file__, cases, f"file://{tmp_path}/store"]
     processes = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
     try:
         assert [process.wait(400) for process in processes] == [0, 0]
@@ -149,7 +210,9 @@ if __name__ == "__main__":
     # AOTAutograd is where sharding and gradients are traced. Inductor's C++ would only add minutes.
     torch._inductor.compile_fx.compile_fx = lambda graph, inputs, **_: lookup_backend("aot_eager")(graph, inputs)
     dist.init_process_group("gloo", init_method=sys.argv[2], rank=int(sys.argv[3]), world_size=2)
-    torch.manual_seed(0)
-    globals()[sys.argv[1]](dist.init_device_mesh("cpu", (2,)))
+    for case in sys.argv[1].split(","):  # several to a process, which is slow to start
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        globals()[case](dist.init_device_mesh("cpu", (2,)))
     dist.barrier()
     dist.destroy_process_group()

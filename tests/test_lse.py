@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from models import run_rewritten
 from reference import assert_close, attention, causal, clustered, error, gradients
 from torch.nn.attention.bias import causal_lower_right
 
@@ -119,3 +120,16 @@ def test_a_fused_op_keeps_the_shapes_and_the_values_of_its_results(device, name,
     for results in (ours, theirs) if runs_here else (ours,):
         assert_close(results[0], out)
         assert_close(results[1].flatten(2)[..., :200], lse, 1e-3)
+
+
+def test_the_pass_lists_it_with_its_module():
+    class Shard(torch.nn.Module):
+        def forward(self, x):
+            return with_lse(preset="sla", min_tokens=256)(x, x, x)[1], with_lse()(x, x, x)[1]
+
+    model, x = torch.nn.Sequential(Shard()), torch.randn(1, 1, 300, 8)
+    with sc.record() as log:
+        got, (sparse, short), _ = run_rewritten(model, x)
+    assert (sparse.module, sparse.rewritten, short.rewritten) == ("0", True, False) and "min_tokens" in short.reason
+    assert [(call.module, call.sparse) for call in log.calls] == [("0", True), ("0", False)]
+    torch.testing.assert_close(got, model(x))
