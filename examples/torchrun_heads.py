@@ -21,8 +21,10 @@ mesh, options = dist.init_device_mesh(device, (ranks,)), {"keep": 0.25, "min_tok
 
 torch.manual_seed(0)
 tensors = torch.randn(3, 1, 2 * ranks, 2048, 64).to(device, dtype)
-out = sc.attention(*(distribute_tensor(x, mesh, [Shard(1)]) for x in tensors), **options).full_tensor()
+with sc.record() as log:
+    out = sc.attention(*(distribute_tensor(x, mesh, [Shard(1)]) for x in tensors), **options).full_tensor()
 if dist.get_rank() == 0:
+    print(f"density {log.calls[0].density:.3f} on rank 0")
     print(f"largest difference from one process: {(out - sc.attention(*tensors, **options)).abs().max():.1e}")
 dist.barrier()  # a rank that exits while gloo's threads still hold its tensors aborts
 dist.destroy_process_group()

@@ -3,6 +3,7 @@
 import os
 import pathlib
 import re
+import runpy
 import subprocess
 import sys
 
@@ -16,15 +17,17 @@ def run(*arguments):
     return subprocess.check_output([sys.executable, *arguments], cwd=ROOT, env=environment, text=True)
 
 
-@pytest.mark.parametrize("name", ["h3", "vsa", "veda"])
-def test_a_method_runs_sparsely(name):
-    densities = [float(found) for found in re.findall(r"density ([\d.]+)", run(f"examples/{name}.py"))]
-    assert densities and max(densities) < 0.5
+@pytest.mark.parametrize(("name", "calls", "keep"), [("h3", 3, 0.1), ("vsa", 1, 0.25), ("veda", 2, 0.2)])
+def test_a_method_runs_sparsely(name, calls, keep, capsys):
+    runpy.run_path(ROOT / f"examples/{name}.py")
+    densities = [float(found) for found in re.findall(r"density ([\d.]+)", capsys.readouterr().out)]
+    assert len(densities) == calls and all(keep / 2 < density < 0.5 for density in densities)
 
 
-def test_sla_learns():
-    losses = [float(found) for found in re.findall(r"dense ([\d.]+)", run("examples/sla.py"))]
-    assert losses[-1] < losses[0]
+def test_sla_learns(capsys):
+    runpy.run_path(ROOT / "examples/sla.py")
+    losses = [float(found) for found in re.findall(r"dense ([\d.]+)", capsys.readouterr().out)]
+    assert losses[-1] < 0.95 * losses[0]
 
 
 def test_sparsevlm_sees_the_cat_with_fewer_tokens():
@@ -35,7 +38,9 @@ def test_sparsevlm_sees_the_cat_with_fewer_tokens():
 
 def test_torchrun():
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
-    assert float(run(*launcher, "examples/torchrun_heads.py").split()[-1]) < 1e-5
+    printed = run(*launcher, "examples/torchrun_heads.py")
+    assert float(re.search(r"density ([\d.]+)", printed)[1]) < 0.5  # two dense results would agree as well
+    assert float(printed.split()[-1]) < 1e-5
 
 
 def test_the_demo():

@@ -260,7 +260,8 @@ def test_cross_attention_may_share_the_options_of_a_grid():
 
 
 @pytest.mark.parametrize("preset", ["vsa", "veda"])
-def test_tiled_presets_take_padding_and_tokens_outside_the_grid(path, preset):
+def test_tiled_presets_take_padding_and_tokens_outside_the_grid(path, preset, monkeypatch):
+    monkeypatch.delattr(F, "scaled_dot_product_attention")  # which would give the same result
     heads = 1 if path.name == "interpreter" else 2
     tensors, real = [path.randn(1, heads, 150, 64) for _ in "qkv"], path.put(torch.rand(1, 150) < 0.8)
     options = {"preset": preset, "grid": (3, 4, 10), "grid_start": 20, "min_tokens": 0, "keep": 1.0}
