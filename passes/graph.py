@@ -53,6 +53,11 @@ def constant(x: Any) -> Any:
     return concrete(value(x))
 
 
+def may_train(node: Node) -> bool:
+    """Of a tensor. Only Dynamo guards on that: an exported program runs with gradients or without."""
+    return value(node).requires_grad or "example_value" not in node.meta
+
+
 def readers(node: Node) -> list[Node]:
     """The users of a node that look at its numbers, not only at its shape and type."""
     return [user for user in node.users if name(user) not in ("size", "sym_size", "assert_tensor_metadata")]

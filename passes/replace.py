@@ -112,7 +112,7 @@ def _insert_op(
     """Returns the result, and the nodes that it no longer reads."""
     key, val, repeats = unrepeated(call.query, call.key, call.value, node, scope.effects)
     result = value(node)
-    is_overwritten = result.requires_grad and bool(scope.effects.writers(node))
+    is_overwritten = graph.may_train(node) and bool(scope.effects.writers(node))
 
     def lowered(q: Tensor, k: Tensor, v: Tensor, mask: Any, parts: Any, grid: Any) -> Tensor:
         if repeats:
@@ -129,7 +129,7 @@ def _insert_op(
 
     mask, parts = (None, (factors.keys, factors.rows, factors.rules)) if factors else (call.attn_mask, None)
     operands = (call.query, key, val, mask, parts)
-    if result.requires_grad:
+    if graph.may_train(node):
         operands = apart_from_later_writes(operands, node, scope)
     out, _ = graph.inline(lowered, (*operands, source and tuple(source)), node)
     assert same(value(out).shape, result.shape)

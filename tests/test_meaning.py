@@ -132,6 +132,19 @@ def test_gradients_go_where_eagers_do(function):
     torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
 
 
+def test_an_exported_program_trains_though_its_mask_is_overwritten():
+    def attend(q, k, v):
+        mask = torch.arange(N * N).view(N, N) % 3 == 0
+        out = sdpa(q, k, v, mask)
+        mask.fill_(True)
+        return out
+
+    program, tensors = sc.rewrite(torch.export.export(Module(attend), tuple(qkv())), **EXACT), qkv(requires_grad=True)
+    assert outcomes(program.graph_module.meta["sparse_attn"].sites) == [True]
+    got, want = (torch.autograd.grad(run(*tensors).square().sum(), tensors) for run in (program.module(), attend))
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=1e-4)
+
+
 def test_scores_in_fp32_are_not_rounded(device):
     def attend(q, k, v):
         return (q.float() @ k.float().mT / 4).softmax(-1).to(v.dtype) @ v

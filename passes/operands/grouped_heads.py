@@ -7,7 +7,7 @@ from torch.fx import Node
 from sparse_compile.kernels.spec.shapes import same
 
 from ..effects import Effects
-from ..graph import argument, name, value
+from ..graph import argument, may_train, name, value
 
 
 def unrepeated(query: Node, key: Node, val: Node, reader: Node, effects: Effects) -> tuple[Node, Node, list[Node]]:
@@ -23,7 +23,7 @@ def unrepeated(query: Node, key: Node, val: Node, reader: Node, effects: Effects
     if not same(value(key).shape[1], value(val).shape[1]):
         return key, val, []
     for chain in found:
-        cuts_gradients = value(chain[-1]).requires_grad and effects.switches_gradients(chain[-2], reader)
+        cuts_gradients = may_train(chain[-1]) and effects.switches_gradients(chain[-2], reader)
         if cuts_gradients or effects.is_changed(chain, chain[-2], reader):
             return key, val, []
     return found[0][-1], found[1][-1], found[0][:-1] + found[1][:-1]
