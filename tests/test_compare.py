@@ -5,6 +5,7 @@ import math
 import re
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from reference import clustered, error
+from test_paths import PATHS, Layer, hooked
 from torch import nn
 
 import sparse_compile as sc
@@ -115,10 +117,13 @@ ALREADY_SPARSE = {
 }
 
 
+@pytest.mark.filterwarnings("error:sparse_attn rewrote nothing")
 @pytest.mark.parametrize("make", ALREADY_SPARSE.values(), ids=ALREADY_SPARSE)
 def test_the_baseline_is_dense_and_the_target_holds_whatever_made_the_model_sparse(make):
     model, tensors = make(), clustered(1, 1, 256, 16)
-    before, dense = model(*tensors), Attend()(*tensors)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        before, dense = model(*tensors), Attend()(*tensors)
     comparison = sc.compare(model, keep=0.25, **SLA)(*tensors)
     ((run,), (site,)) = comparison.runs, comparison.sites
     assert run.error == pytest.approx(error(sc.attention(*tensors, keep=0.25, **SLA), dense), rel=1e-3)
@@ -197,6 +202,29 @@ def test_explain_gives_an_enabled_models_own_reasons(hidden):
     kept, left = sc.explain(sc.enable(Outer(Both(parts)), exclude="*.left", **OTHER))(*clustered(1, 1, 256, 16)).sites
     assert (kept.module, kept.rewritten, left.module, left.rewritten) == ("inner.kept", True, "inner.left", False)
     assert "'exclude'" in left.reason
+
+
+def test_the_reports_list_every_block_that_shares_a_graph():
+    comparison = sc.compare(hooked(Layer), keep=0.25, exclude="blocks.1", **SLA)(torch.randn(1, 1, 256, 8))
+    wanted = [(path, "blocks.1" not in path) for path in PATHS]
+    assert [(site.module, site.rewritten) for site in comparison.sites] == wanted
+    assert [(call.module, call.sparse) for call in comparison.runs[0].calls] == wanted
+
+
+def test_explain_finds_a_compiled_part_and_warns_of_a_glob_that_names_nothing():
+    with pytest.warns(UserWarning, match="'iner'.*'inner'"):
+        (site,) = sc.explain(Outer(in_place(Broken())), exclude="iner", **OTHER)(*clustered(1, 1, 256, 16)).sites
+    assert site.module == "inner"
+
+
+@torch.library.custom_op("sageattention_escaped::attn", mutates_args=())
+def sage(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return v.clone()
+
+
+def test_explain_names_another_librarys_op_outside_every_graph():
+    (site,) = sc.explain(Outer(torch.compiler.disable(lambda *x: sage(*x))))(*clustered(1, 1, 256, 16)).sites
+    assert "SageAttention" in site.reason
 
 
 def pipeline():

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from sparse_compile.backend import NothingRewrittenWarning, sparse_attn
+from sparse_compile.backend import sparse_attn
+from sparse_compile.idle import idle_reasons
 from sparse_compile.integrations.diffusers.following import transformers_of
 from sparse_compile.integrations.eager.switch import suspended
 from sparse_compile.kernels import private
@@ -109,9 +109,11 @@ def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
 
 def _sparse(options: dict[str, Any], graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    with warnings.catch_warnings():  # one part of a model may have no attention, and the comparison lists the reasons
-        warnings.simplefilter("ignore", NothingRewrittenWarning)
+    token = idle_reasons.set([])  # no warning: a part may have no attention, and the comparison lists the reasons
+    try:
         return sparse_attn(graph, example_inputs, options=options)
+    finally:
+        idle_reasons.reset(token)
 
 
 def _check_dense(trial: Trial, model: Callable[..., Any]) -> None:

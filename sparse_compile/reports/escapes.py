@@ -17,6 +17,7 @@ from sparse_compile.kernels import ops
 from sparse_compile.kernels.private import TorchDispatchMode, tree_leaves, without_modes
 from sparse_compile.kernels.runtime.calls import Call
 from sparse_compile.kernels.runtime.tally import Tally
+from sparse_compile.kernels.sdpa import libraries
 from sparse_compile.passes.site import Site
 
 _ATTENTION_OPS = (
@@ -25,8 +26,6 @@ _ATTENTION_OPS = (
     "aten::_native_multi_head_attention",
     "aten::_transformer_encoder_layer",
     "aten::_safe_softmax",  # SDPA's own, where no fused kernel takes the call
-    "aten::_flash_attention_forward",  # what SDPA calls on jagged inputs
-    "aten::_efficient_attention_forward",
 )
 _SOFTMAXES = ("aten::softmax", "aten::_softmax")
 _PRODUCTS = ("aten::bmm", "aten::matmul", "aten::einsum")
@@ -57,8 +56,9 @@ class EscapeWatcher(TorchDispatchMode):
         name, out = func.name(), func(*args, **(kwargs or {}))
         tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
         is_weighted, is_product = any(x in self.weights for x in tensors), name.startswith(_PRODUCTS)
-        if (name.startswith(_ATTENTION_OPS) and "backward" not in name) or (is_product and is_weighted):
-            self.add_foreign(any(x.is_nested for x in tensors))
+        is_attention = (name.startswith(_ATTENTION_OPS) and "backward" not in name) or libraries.is_flash(func)
+        if (reason := libraries.foreign_reason(func)) or is_attention or (is_product and is_weighted):
+            self.add_foreign(any(x.is_nested for x in tensors), reason, can_be_enabled=is_attention)
         elif isinstance(out, Tensor) and out.dim() > 2 and (is_weighted or name.startswith(_SOFTMAXES)):
             self.weights[out] = None
         return out
@@ -84,12 +84,13 @@ class EscapeWatcher(TorchDispatchMode):
 
         return run
 
-    def add_foreign(self, is_nested: bool) -> None:
+    def add_foreign(self, is_nested: bool, reason: str | None, can_be_enabled: bool) -> None:
         path, line, files = self._caller()
         if not any(map(_decides, files)):  # our own call gives its reason to `add_own`
             is_jagged = is_nested or any(file.is_relative_to(_TORCH / "nested") for file in files)
             hidden = f"it ran outside every graph, at {line}: a graph break hides it from the pass"
-            self._add(path, line, _JAGGED if is_jagged else hidden)
+            remedy = ". sparse_compile.enable(model) needs no graph" if can_be_enabled else ""
+            self._add(path, line, _JAGGED if is_jagged else reason or hidden + remedy)
 
     def add_own(self, call: Call) -> None:
         if self.in_graph:

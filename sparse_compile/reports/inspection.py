@@ -9,10 +9,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from sparse_compile.integrations import ring
 from sparse_compile.integrations.eager.switch import suspended
 from sparse_compile.kernels import private
 from sparse_compile.kernels.spec.tables import format_table
-from sparse_compile.options import parse_options
+from sparse_compile.options import parse_options, warn_of_unmatched_globs
+from sparse_compile.passes.follow import followed
+from sparse_compile.passes.place import Place, joined
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.escapes import EscapeWatcher
 
@@ -58,9 +61,20 @@ def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
         watcher = EscapeWatcher(model, report.sites)
 
         def backend(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-            report.sites += rewriter.run(graph, example_inputs)
-            return watcher.unwatched(graph.forward)
+            place, listed = Place(follows=True), set()
 
+            def list_sites(here: Place, sites: list[Site]) -> None:  # under hooks, one graph runs in many blocks
+                if (key := (id(here.root), here.prefix)) not in listed:
+                    listed.add(key)
+                    part = watcher.paths.get(id(here.root), "")  # where a part that was compiled beforehand is
+                    report.sites += [dataclasses.replace(site, module=joined(part, site.module)) for site in sites]
+
+            sites = rewriter.run(graph, example_inputs, place)
+            return followed(watcher.unwatched(graph.forward), rewriter, place, sites, list_sites)
+
+        ring.prepare()
+        if watcher.paths:
+            warn_of_unmatched_globs(rewriter, watcher.paths.values())
         with under(options, model), compiled_by(backend, model) as compiled, watcher.watching():
             compiled(*args, **kwargs)
         return report
