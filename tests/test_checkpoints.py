@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from test_methods import means, membership, sla_scores, tile_mask, tiles_of, top
 
 import sparse_compile as sc
+from sparse_compile.integrations import checkpoints
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -285,6 +286,12 @@ def test_either_method_under_either_set_of_names_and_a_model_with_no_weights_yet
         empty = wan()
     assert_close(run(sc.load_checkpoint(empty, wans_own(GATE))), expected("FastWan"), 1e-4)
     assert empty.proj_out.weight.data_ptr() != wans_own(GATE)["head.head.weight"].data_ptr()
+
+
+def test_fastwan_keeps_less_at_the_width_of_14b():
+    with torch.device("meta"):
+        model = diffusers.WanTransformer3DModel(num_layers=1)
+    assert checkpoints._processor(model.blocks[0].attn1, GATE, {}).options["keep"] == 0.1
 
 
 def test_the_image_embedder_of_wan_21():

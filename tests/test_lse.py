@@ -1,6 +1,7 @@
 """The log-sum-exp of `sc.attention`, and of the fused ops that ring attention calls."""
 
 import math
+import warnings
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from reference import assert_close, attention, causal, clustered, error, gradien
 from torch.nn.attention.bias import causal_lower_right
 
 import sparse_compile as sc
+from sparse_compile.idle import NothingRewrittenWarning
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.sdpa import lse as fused_ops
 
@@ -133,3 +135,14 @@ def test_the_pass_lists_it_with_its_module():
     assert (sparse.module, sparse.rewritten, short.rewritten) == ("0", True, False) and "min_tokens" in short.reason
     assert [(call.module, call.sparse) for call in log.calls] == [("0", True), ("0", False)]
     torch.testing.assert_close(got, model(x))
+
+
+def test_an_enabled_model_does_not_take_its_dense_call_again():
+    class Wide(torch.nn.Module):
+        def forward(self, x):
+            return with_lse()(x, x, x)
+
+    with sc.record() as log, warnings.catch_warnings():
+        warnings.simplefilter("ignore", NothingRewrittenWarning)
+        sc.enable(Wide())(torch.randn(1, 1, 8, 300))
+    assert ["head size" in call.reason for call in log.calls] == [True]

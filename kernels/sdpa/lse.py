@@ -21,7 +21,7 @@ from ..spec.settings import MAX_TOKENS, Settings
 from ..spec.shapes import concrete, same
 from . import decide, sharded
 from .arguments import Attention
-from .eager import after_autocast, reason_now, trains
+from .eager import after_autocast, decided, reason_now, trains
 from .lower import attention_and_lse
 
 _EVERY_BLOCK = parse({"preset": Sla.name, "keep": 1.0, "min_tokens": 0})
@@ -39,7 +39,8 @@ def attention_with_lse(*arguments: Any, module: str = "", **options: Any) -> tup
         raise ValueError(reason)
     if _op_takes(call):  # it never stores the logits, and it leaves every call under min_tokens dense
         return _through_op(call, dataclasses.replace(_EVERY_BLOCK, min_tokens=MAX_TOKENS + 1, why_dense=reason), module)
-    out = F.scaled_dot_product_attention(**vars(call))
+    with decided():
+        out = F.scaled_dot_product_attention(**vars(call))
     if not private.is_fake(out):
         records.add_dense(module, reason)
     return out, _logits(call).logsumexp(-1).expand(out.shape[:-1])
