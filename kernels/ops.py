@@ -55,7 +55,10 @@ def attention(
         if (chosen := override.apply(request.settings)) is None:
             return out, lse, *forward.stay_dense(request, out, lse, advice.module, override.REASON)
         request.settings = chosen
-        return out, lse, *forward.forward(request, out, lse, advice.module, advice.slot if prior is None else None)
+        try:
+            return out, lse, *forward.forward(request, out, lse, advice.module, advice.slot if prior is None else None)
+        except dispatch.NoKernelError as error:
+            return out, lse, *forward.stay_dense(request, out, lse, advice.module, str(error))
 
 
 @attention.register_fake

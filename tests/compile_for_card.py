@@ -1,20 +1,21 @@
-"""Compiles every kernel for a card that is not here, and prints each one's shared memory.
+"""Compiles kernels for a card that is not here, and prints each one's name and shared memory.
 
-python tests/compile_for_card.py 86
+python tests/compile_for_card.py 86 portable default:128 padded:64
 """
 
-import contextlib
 import json
 import sys
-from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
-import sparse_compile as sc
-from sparse_compile.kernels.runtime import dispatch
+from sparse_compile.kernels.methods import method_of, parse
+from sparse_compile.kernels.runtime import backward, dispatch, first_call, forward
+from sparse_compile.kernels.spec.masks import Mask
+from sparse_compile.kernels.spec.request import Hints, Request
+
+TOKENS = 1024
 
 
 class AbsentCard:
@@ -31,42 +32,54 @@ class AbsentCard:
         return GPUTarget("cuda", self.capability, 32)
 
 
-@contextlib.contextmanager
-def compiling_for(capability):
-    """Launches are compiled and collected instead of run."""
-    compiled, run = [], JITFunction.run
-
-    def compile_only(self, *args, warmup, **kwargs):
-        compiled.append(run(self, *args, warmup=True, **kwargs))
-
-    triton.runtime.driver.set_active(AbsentCard(capability))
-    with mock.patch.object(JITFunction, "run", compile_only):
-        yield compiled
-
-
-def launch(dim, backward=False, **options):
-    x = torch.zeros(1, 2, 1024, dim, dtype=torch.bfloat16, requires_grad=backward)
-    out = sc.attention(x, x, x, min_tokens=0, **options)
-    if backward:
-        out.sum().backward()
+def attend(dim, mask=None, trains=False, queries=TOKENS, heads=2, dtype=torch.bfloat16, grid_hint=None, **options):
+    q, k = torch.zeros(1, heads, queries, dim, dtype=dtype), torch.zeros(1, 2, TOKENS, dim, dtype=dtype)
+    settings = parse({"min_tokens": 0, "replay": False, **options})
+    method = method_of(settings)
+    settings = method.with_grid(method.for_training(settings) if trains else method.for_inference(settings))
+    request = Request(q, k, k, 0.1, mask or Mask(), settings, hints=Hints(grid_hint))
+    out, lse = forward.empty_output(q, k)
+    blocks, saved = forward.forward(request, out, lse, "", None)
+    if trains:
+        backward.backward(request, blocks, saved, out, out, lse, lse)
+    return request
 
 
-def launch_portable():
-    for dim in (128, 256):  # causal: the backward pass must not gather through unset orders
-        launch(dim, backward=True, is_causal=True, keep=0.5)
-    launch(128, precision="int8", is_causal=True, keep=0.5)
-    launch(128)
-    launch(256)
+def mask_of(rows, dtype):
+    return Mask.of(torch.ones(1, 1, rows, TOKENS, dtype=dtype), None, None, False, TOKENS)
 
 
-def launch_hopper():
-    launch(128, keep=0.5, precision="int8")
-    launch(128, backward=True, is_causal=True, keep=0.5)
-    launch(64, backward=True, preset="h3", attn_mask=torch.zeros(1024, 1024))
+def rules():
+    return Mask(None, torch.zeros(1, 1, 1, TOKENS, dtype=torch.int64), torch.zeros(1, 1, TOKENS, 2, dtype=torch.int64))
+
+
+def presets(dim):
+    request = attend(dim, preset="veda", grid=(4, 16, 16))
+    index = torch.zeros(1, 2, 8, 2, dtype=torch.int32)
+    dispatch.mark_index(request.q, index, index[..., 0], request.states(request.mask))
+    dispatch.token_scores(request.q, request.k, index[..., 0], 1.0)
+
+
+# Between them, every option of every kernel is both on and off.
+CASES = {
+    "default": attend,
+    "padded": lambda dim: attend(
+        dim, mask_of(1, torch.bool), heads=4, grid_hint=(4, 15, 16), protect=[(960, 990)], precision="int8"
+    ),
+    "cross": lambda dim: attend(dim, queries=640, dtype=torch.float16, keep=0.5, protect=[(0, 8)]),
+    "biased": lambda dim: attend(dim, mask_of(TOKENS, torch.float32)),
+    "rules": lambda dim: attend(dim, rules(), keep=0.5),
+    "causal_training": lambda dim: attend(dim, Mask(causal=True), trains=True, heads=4, keep=0.5),
+    "biased_training": lambda dim: attend(dim, mask_of(TOKENS, torch.float32), trains=True, preset="h3"),
+    "presets": presets,
+}
 
 
 if __name__ == "__main__":
-    capability, path = int(sys.argv[1]), sys.argv[2] if len(sys.argv) > 2 else "portable"
-    with compiling_for(capability) as kernels, dispatch.only(path):
-        launch_hopper() if path == "hopper" else launch_portable()
+    capability, backend, *cases = sys.argv[1:]
+    triton.runtime.driver.set_active(AbsentCard(int(capability)))
+    with dispatch.only(backend):
+        compilers = first_call.rehearse(lambda: [CASES[name](int(dim)) for name, dim in (x.split(":") for x in cases)])
+    wanted = "hopper" if backend == "hopper" else ""  # the portable kernels beside them have cases of their own
+    kernels = [compile() for compile in compilers if wanted in compile.func.__self__.__name__]
     print(json.dumps(sorted({(kernel.name, kernel.metadata.shared) for kernel in kernels})))

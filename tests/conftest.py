@@ -2,16 +2,13 @@ import dataclasses
 import os
 import warnings
 
+import interpreter
 import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
-    import triton.language as tl
-
-    # Interpreted, `constant - tensor` comes out as a constant that holds a tensor, which Triton 3.8 then refuses.
-    tl.constexpr.__new__ = lambda kind, value=None: value if isinstance(value, tl.tensor) else object.__new__(kind)
+    interpreter.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from sparse_compile.kernels import ops
 from sparse_compile.kernels.methods import parse
+from sparse_compile.kernels.sdpa.decide import settings_text
 
 EPSILON = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 
@@ -61,30 +62,33 @@ def random_index(batch, heads, rows, columns, kept):
 
 
 def run_op(q, k, v, mask=None, is_causal=False, **options):
-    """The output, the pattern, and the query and key orders."""
-    settings = parse({"min_tokens": 0, **options}).encode()
+    """As in training: the output, the pattern, and the query and key orders."""
+    settings = settings_text(parse({"min_tokens": 0, **options}), trains=True)
     out, _, blocks, orders = ops.attention(q, k, v, mask, None, None, None, is_causal, settings)
     return out, blocks, orders[..., : q.shape[2]].long(), orders[..., q.shape[2] :].long()
 
 
-def summarised_attention(q, k, v, blocks, block_size, q_order=None, k_order=None, visible=None):
-    """What `auto` should give for its own pattern: kept keys exactly, and a mean key for every 64 dropped ones."""
-    n_q, n_k = q.shape[2], k.shape[2]
+def summarised_attention(q, k, v, blocks, block_size, q_order=None, k_order=None, visible=None, slope=None):
+    """What `auto` should give for its own pattern: kept keys exactly, and mean keys for the dropped ones."""
+    n_q, n_k, size = q.shape[2], k.shape[2], min(64, block_size[1])
     q, k, v = q.double(), for_query_heads(k, q).double(), for_query_heads(v, q).double()
     visible = torch.ones(1, dtype=torch.bool, device=q.device) if visible is None else visible
     visible = visible.expand(*q.shape[:3], n_k)
     if q_order is not None:
-        q_order, k_order = for_query_heads(q_order, q), for_query_heads(k_order, q)
+        q_order, k_order = for_query_heads(q_order, q).long(), for_query_heads(k_order, q).long()
         q, visible = q.take_along_dim(q_order[..., None], 2), visible.take_along_dim(k_order[:, :, None], 3)
         k, v = (x.take_along_dim(k_order[..., None], 2) for x in (k, v))
     states = pairs_of(blocks, block_size, n_q, n_k)
     assert visible[states == 3].all(), "a summary stands for a hidden key"
     assert not visible[states == 0].any(), "a visible key is neither kept nor summarised"
-    whole = n_k // 64 * 64
+    whole = n_k // size * size
     exact = torch.zeros_like(q[..., :1]).masked_fill(~(visible & (states != 3)), -math.inf)
-    summary = torch.full_like(q[..., :1], math.log(64)).masked_fill(states[..., :whole:64] != 3, -math.inf)
-    k, v = (torch.cat([x, x[:, :, :whole].unflatten(2, (-1, 64)).mean(3)], 2) for x in (k, v))
-    out = attention(q, k, v, torch.cat([exact, summary], 3))
+    summary = torch.full_like(q[..., :1], math.log(size)).masked_fill(states[..., :whole:size] != 3, -math.inf)
+    k, v = (torch.cat([x, x[:, :, :whole].unflatten(2, (-1, size)).mean(3)], 2) for x in (k, v))
+    is_summary = (torch.arange(k.shape[2], device=q.device) >= n_k).to(v).expand(v.shape[:3])[..., None]
+    out, share = attention(q, k, torch.cat([v, is_summary], 3), torch.cat([exact, summary], 3)).split(v.shape[3], 3)
+    if slope is not None:
+        out = out + share * (q @ for_query_heads(slope, q).double())
     return out if q_order is None else out.take_along_dim(q_order.argsort(2)[..., None], 2)
 
 

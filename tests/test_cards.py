@@ -3,20 +3,50 @@
 import json
 import os
 import pathlib
+import re
 import subprocess
 import sys
 
 import pytest
 
 KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+EVERY_CASE = ("default", "padded", "cross", "biased", "rules", "causal_training", "biased_training", "presets")
 
 
-@pytest.mark.parametrize(("capability", "kernels"), [*((card, "portable") for card in KIB), (90, "hopper")])
-def test_compiles_within_shared_memory(capability, kernels):
-    script = pathlib.Path(__file__).with_name("compile_for_card.py")
+def compiled(capability, backend, cases):
+    """The names of the kernels, once each is known to fit."""
+    command = [
+        sys.executable,
+        pathlib.Path(__file__).with_name("compile_for_card.py"),
+        str(capability),
+        backend,
+        *cases,
+    ]
     environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
-    printed = subprocess.check_output([sys.executable, script, str(capability), kernels], env=environment, text=True)
-    compiled = json.loads(printed.splitlines()[-1])
-    prefix = "sparse_attn_hopper_" if kernels == "hopper" else "sparse_attn_"
-    assert {prefix + job for job in ("forward", "backward_dq", "backward_dkv")} <= {name for name, _ in compiled}
-    assert [(name, size) for name, size in compiled if size > KIB[capability] * 1024] == []
+    kernels = json.loads(subprocess.check_output(command, env=environment, text=True).splitlines()[-1])
+    assert [(name, size) for name, size in kernels if size > KIB[capability] * 1024] == []
+    return {name for name, _ in kernels}
+
+
+@pytest.mark.parametrize(("capability", "dim"), [(86, 128), (89, 64), (120, 256)])
+def test_every_kernel_fits_a_geforce(capability, dim):
+    """These three have one matrix instruction and one size of shared memory, so each takes a head size."""
+    sources = pathlib.Path(__file__).parents[1] / "kernels" / "backends"
+    text = "".join(path.read_text() for folder in ("common", "portable") for path in (sources / folder).glob("*.py"))
+    every_kernel = set(re.findall(r"def (sparse_attn_\w+)", text))
+    assert compiled(capability, "portable", [f"{case}:{dim}" for case in EVERY_CASE]) == every_kernel
+
+
+@pytest.mark.parametrize(
+    ("capability", "cases"),
+    [(80, ["biased_training:128"]), (90, ["rules:256"]), (100, ["default:128", "causal_training:64"])],
+    ids=str,
+)
+def test_the_larger_cards(capability, cases):
+    assert "sparse_attn_forward" in compiled(capability, "portable", cases)
+
+
+def test_hopper():
+    cases = ["default:128", "padded:64", "causal_training:128", "biased_training:64"]
+    jobs = ("forward", "backward_dq", "backward_dkv")
+    assert compiled(90, "hopper", cases) == {f"sparse_attn_hopper_{job}" for job in jobs}

@@ -7,6 +7,7 @@ from reference import clustered
 import sparse_compile as sc
 from sparse_compile.kernels import backends
 from sparse_compile.kernels.runtime import dispatch, first_call
+from sparse_compile.kernels.spec.planning import Description
 
 pytestmark = pytest.mark.gpu
 CALLS = {
@@ -100,7 +101,9 @@ def test_a_rehearsal_finds_every_kernel_of_a_first_call(name, monkeypatch):
 def test_the_order_is_the_same_on_a_full_card():
     """Its programs wait for each other, so a missing fence would show here."""
     q, k = torch.randn(2, 2, 20, 40000, 64, dtype=torch.bfloat16, device="cuda")
-    first, *others = (backends.load("portable").planner.content_order(q, k, None, None, "qk") for _ in range(8))
+    planner = backends.load("portable").planner
+    statistics = planner.sample_statistics(q, k, None, None)
+    first, *others = (planner.content_order(q, k, statistics, None, None, Description("qk", 8)) for _ in range(8))
     assert (first.sort().values == torch.arange(40000, device="cuda")).all()
     assert all(torch.equal(first, other) for other in others)
 

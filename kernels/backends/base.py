@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from ..spec.planning import Moments, Pins, Pooled, Ranking
+from ..spec.planning import Description, Ends, Moments, Pins, Pooled, Ranking, Rows, Statistics
 from ..spec.problem import Problem
 
 Name = Literal["hopper", "portable", "plain"]
@@ -15,24 +15,55 @@ Name = Literal["hopper", "portable", "plain"]
 class Planner(Protocol):
     """The stages that the methods choose blocks with. `plain` states each one in PyTorch."""
 
-    def content_order(self, q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | None, roles: str) -> Tensor:
+    def sample_statistics(self, q: Tensor, k: Tensor, real_queries: Tensor | None, real: Tensor | None) -> Statistics:
+        """From a fixed sample of each head's real tokens. `real` is bool (batch or 1, key heads or 1, tokens)."""
+
+    def content_order(
+        self,
+        q: Tensor,
+        k: Tensor,
+        statistics: Statistics,
+        real: Tensor | None,
+        classes: Tensor | None,
+        description: Description,
+    ) -> Tensor:
         """An int32 permutation (batch, key heads, tokens) that brings together tokens that act alike."""
 
-    def pool_queries(self, q: Tensor, order: Tensor | None, group: int) -> Tensor:
-        """The mean of each sub-block of queries."""
+    def choose_order(
+        self, q: Tensor, k: Tensor, real: Tensor | None, content: Tensor, given: Tensor | None, cubes: Tensor | None
+    ) -> Tensor:
+        """For each head, the order in whose blocks the logits vary least. Without `given`, that moves no token."""
+
+    def pool_queries(
+        self, q: Tensor, statistics: Statistics, order: Tensor | None, real: Tensor | None, ends: Ends
+    ) -> tuple[Tensor, Tensor]:
+        """Each sub-block's mean, and each slot's oddness: inf for the `ends`, and -1 for padding."""
+
+    def pick_rows(self, oddness: Tensor, ends: Ends, capacity: int) -> Rows:
+        """The rows to compute exactly, and those to measure the error on."""
 
     def pool_keys(
-        self, q: Tensor, k: Tensor, v: Tensor, order: Tensor | None, real: Tensor | None, scale: float, block: int
+        self,
+        k: Tensor,
+        v: Tensor,
+        statistics: Statistics,
+        order: Tensor | None,
+        real: Tensor | None,
+        scale: float,
+        block: int,
     ) -> Pooled:
         """The keys and values in order, with their summaries and their sub-blocks' statistics."""
+
+    def fit_slope(self, keys: Pooled, states: Tensor, scale: float) -> Tensor:
+        """How values vary with keys inside a narrow block, averaged over a sample of the whole, unpinned ones."""
 
     def rank_blocks(
         self, query_means: Tensor, keys: Pooled, states: Tensor, pins: Pins, scale: float, block_size: tuple[int, int]
     ) -> Ranking:
         """A byte for each block, which grows with what summarising it would lose."""
 
-    def choose_share(self, problem: Problem, ranking: Ranking, target: float) -> tuple[Tensor, Tensor]:
-        """Each head's lowest share of blocks that meets the target on sampled rows, and the error there."""
+    def choose_share(self, problem: Problem, ranking: Ranking, probes: Tensor, target: float) -> Tensor:
+        """Each head's lowest share of blocks that meets the target on the rows that `probes` names."""
 
     def keep_best(self, ranking: Ranking, states: Tensor, shares: Tensor) -> Tensor:
         """The pattern that keeps each head's share of its blocks and summarises the rest."""

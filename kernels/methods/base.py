@@ -1,6 +1,7 @@
 """What a method is: a way to choose blocks, and all that the rest of the code needs to know about it."""
 
 import abc
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..backends.base import Planner
 from ..spec.checks import assert_near
 from ..spec.layout import Layout
-from ..spec.pattern import block_means, cdiv
+from ..spec.pattern import NARROW, block_means, cdiv
 from ..spec.request import Plan, Request
 from ..spec.settings import Settings
 
@@ -22,6 +23,8 @@ class Method(abc.ABC):
     defaults: ClassVar[Mapping[str, Any]]
     own_options: ClassVar[tuple[str, ...]] = ()  # which methods that do not list them refuse
     needs_grid: ClassVar[bool] = False  # then the grid shapes the pattern, and so it is part of a compiled graph
+    takes_narrow_blocks: ClassVar[bool] = False
+    stands_for_dense: ClassVar[bool] = False  # no model needs its selection, so it is no use without fast kernels
 
     # What it carries from one denoising step to a later one: a named tuple of tensors.
     carried_type: ClassVar[Any] = None
@@ -33,7 +36,21 @@ class Method(abc.ABC):
 
     def settings(self, given: Mapping[str, Any]) -> Settings:
         """`given` has been checked one option at a time."""
-        return Settings(**{**self.defaults, **given, "preset": self.name})
+        settings = Settings(**{**self.defaults, **given, "preset": self.name})
+        if settings.block_size[1] == NARROW and not self.takes_narrow_blocks:
+            raise ValueError(f"option 'block_size' must be (query, key), each 64 or 128, with preset {self.name!r}")
+        return settings
+
+    def for_training(self, settings: Settings) -> Settings:
+        return dataclasses.replace(settings, with_lse=True)
+
+    def for_inference(self, settings: Settings) -> Settings:
+        """A method that marks them `inference` returns no pattern, and a backward pass plans again, `for_training`."""
+        return settings
+
+    def for_inputs(self, request: Request) -> Settings:
+        """The settings that suit the sizes of one call."""
+        return request.settings
 
     def with_grid(self, settings: Settings, found: Sequence[Any] = ()) -> Settings:
         """The settings of one call. `found` is a grid that was read from the graph: start, frames, height, width."""
@@ -58,6 +75,8 @@ class Method(abc.ABC):
             raise ValueError(f"preset {self.name!r} takes no history and no scores")
 
     def pattern_shape(self, q: Tensor, k: Tensor, settings: Settings) -> tuple[int, ...]:
+        if settings.inference:
+            return (*q.shape[:2], 0, 0)
         return (*q.shape[:2], cdiv(q.shape[2], settings.block_size[0]), cdiv(k.shape[2], settings.block_size[1]))
 
     def saved_shape(self, q: Tensor, k: Tensor, settings: Settings, prior: Tensor | None) -> tuple[int, ...]:

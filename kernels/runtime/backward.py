@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..methods import method_of
-from ..spec.pattern import SUMMARY_TOKENS, to_slots, to_tokens
+from ..spec.pattern import to_slots, to_tokens
 from ..spec.precision import PRECISIONS
 from ..spec.request import Plan, Request
+from ..spec.settings import Settings
 from . import dispatch, first_call
 from .forward import is_short
 
@@ -22,10 +23,15 @@ def backward(
         raise RuntimeError(f"precision={settings.precision!r} is for inference and has no gradient: train without it")
     if not q.numel() or not k.numel():
         return [torch.zeros_like(x) for x in (q, k, v)]
+    if settings.inference:
+        request = dataclasses.replace(request, settings=method_of(settings).for_training(settings))
     if saved is None:
         plan = Plan(request.problem(blocks))
-    elif _sdpa_ran(request, lse):  # so the forward pass is done again, with every block
+    elif is_short(request) or _sdpa_ran(settings, lse):  # so the forward pass is done again, with every block
         plan, out, lse = Plan(request.whole()), out.clone(), lse.clone()
+        dispatch.forward(plan.problem, out, lse)
+    elif settings.inference:  # nothing was kept for this, so the forward pass is done again, as training does it
+        plan, out, lse = dispatch.plan(request), out.clone(), lse.clone()
         dispatch.forward(plan.problem, out, lse)
     else:
         plan = method_of(settings).rebuild(request, blocks, saved)
@@ -37,17 +43,16 @@ def backward(
     first_call.prepare("backward", request, lambda: dispatch.backward(problem, *rows))
     dq, dk, dv, *of_summaries = dispatch.backward(problem, *rows)
     for gradient, of_summary in zip((dk, dv), of_summaries):
-        summarised = gradient[:, :, : of_summary.shape[2] * SUMMARY_TOKENS].unflatten(2, (-1, SUMMARY_TOKENS))
-        summarised.add_(of_summary[:, :, :, None], alpha=1 / SUMMARY_TOKENS)
+        size = problem.summary_tokens
+        summarised = gradient[:, :, : of_summary.shape[2] * size].unflatten(2, (-1, size))
+        summarised.add_(of_summary[:, :, :, None], alpha=1 / size)
     if q_order is None or plan.k_order is None:
         return [dq, dk, dv]
     return [to_tokens(dq, q_order, q.shape[2]), *(to_tokens(x, plan.k_order, k.shape[2]) for x in (dk, dv))]
 
 
-def _sdpa_ran(request: Request, lse: Tensor) -> bool:
+def _sdpa_ran(settings: Settings, lse: Tensor) -> bool:
     """A call that was known to train never leaves a dense step to SDPA. Only the others must wait for `lse`."""
-    if is_short(request):
-        return True
-    if request.settings.with_lse or (lse.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if settings.with_lse or (lse.is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
     return bool(lse.isposinf().all())

@@ -34,5 +34,6 @@ def _key_heads_at_once(request: Request, samples: int) -> int:
     queries, keys = group * n_q * dim * q.element_size(), n_k * (dim + value_dim) * q.element_size()
     quantized = keys // 2 if PRECISIONS[settings.precision].quantizes else 0
     workspace = 4 * blocks + quantized + method_of(settings).workspace(request)  # 4: the lists and the flags
-    budget = max(ALWAYS_FITS, samples * k.shape[1] * (BUDGET * (queries + keys) - blocks))
+    returned = 0 if settings.inference else blocks
+    budget = max(ALWAYS_FITS, samples * k.shape[1] * (BUDGET * (queries + keys) - returned))
     return max(1, int(budget // workspace))

@@ -30,12 +30,17 @@ class FallbackWarning(UserWarning):
     """A kernel failed on this device, and a slower one runs instead."""
 
 
+class NoKernelError(RuntimeError):
+    """Every kernel failed on this GPU, and the plain backend would be slower than dense attention."""
+
+
 @dataclasses.dataclass
 class _Job(Generic[T]):
     variant: Hashable  # jobs with one variant pass or fail together
     takes: Callable[[Backend], bool]
     test: Callable[[Backend], None]
     run: Callable[[Backend], T]
+    needs_kernels: bool = False  # whether dense attention takes over in place of the plain backend
 
 
 @contextlib.contextmanager
@@ -52,12 +57,18 @@ def fastest(x: Tensor) -> Name:
     return forced[-1] if forced else backends.available(x.device, x.dtype)[0]
 
 
-def forward(problem: Problem, out: Tensor, lse: Tensor) -> Name:
+def needs_kernels(request: Request) -> bool:
+    settings = request.settings
+    return method_of(settings).stands_for_dense and not settings.with_lse and fastest(request.q) != "plain"
+
+
+def forward(problem: Problem, out: Tensor, lse: Tensor, needs_kernels: bool = False) -> Name:
     job = _Job(
         ("forward", *_variant(problem)),
         lambda backend: backend.takes_forward(problem),
         lambda backend: self_test.check_forward(backend, problem),
         lambda backend: backend.forward(problem, out, lse),
+        needs_kernels,
     )
     return _first_that_works(problem.q, job)[0]
 
@@ -77,9 +88,10 @@ def plan(request: Request) -> Plan:
     variant = (method.name, q.dtype, q.shape[3], request.v.shape[3], settings.block_size)
     return _planned(
         q,
-        (*variant, request.mask.kind, bool(settings.protect)),
+        (*variant, request.mask.kind, bool(settings.protect), bool(request.hints.grid)),
         lambda planner: method.self_test(planner, request),
         lambda planner: method.plan(request, planner),
+        needs_kernels(request),
     )
 
 
@@ -103,16 +115,23 @@ def token_scores(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Te
 
 def _variant(problem: Problem) -> tuple[Hashable, ...]:
     sizes = (problem.q.shape[3], problem.v.shape[3], problem.block_size)
-    return problem.q.dtype, *sizes, problem.precision, problem.summaries is None, problem.mask.kind
+    parts = (part is None for part in (problem.summaries, problem.slope, problem.exact_rows))
+    return problem.q.dtype, *sizes, problem.precision, *parts, problem.mask.kind
 
 
-def _planned(x: Tensor, variant: Hashable, test: Callable[[Planner], None], run: Callable[[Planner], T]) -> T:
+def _planned(
+    x: Tensor,
+    variant: Hashable,
+    test: Callable[[Planner], None],
+    run: Callable[[Planner], T],
+    needs_kernels: bool = False,
+) -> T:
     def planner(backend: Backend) -> Planner:
         assert backend.planner is not None
         return backend.planner
 
     job = _Job(variant, lambda b: b.planner is not None, lambda b: test(planner(b)), lambda b: run(planner(b)))
-    return _first_that_works(x, job)[1]
+    return _first_that_works(x, dataclasses.replace(job, needs_kernels=needs_kernels))[1]
 
 
 def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
@@ -124,6 +143,9 @@ def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
     for name in backends.available(x.device, x.dtype):
         if verdicts.get((x.device, name, job.variant)):
             continue
+        if name == "plain" and job.needs_kernels:
+            _report(x.device, job.variant, errors)
+            raise NoKernelError(f"the kernels failed on this card: {verdicts[x.device, 'portable', job.variant]}")
         try:
             if not job.takes(backend := backends.load(name)):
                 continue
@@ -134,8 +156,7 @@ def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
                 raise
             errors[name] = error
             continue
-        for failed, cause in errors.items():
-            _report(x.device, failed, job.variant, f"{type(cause).__name__}: {str(cause)[-400:]}")
+        _report(x.device, job.variant, errors)
         return name, result
     raise AssertionError("the plain backend takes every job")
 
@@ -155,10 +176,11 @@ def _test_once(x: Tensor, backend: Backend, job: _Job[T]) -> None:
         verdicts[key] = None
 
 
-def _report(device: torch.device, name: Name, variant: Hashable, reason: str) -> None:
-    known = any(found and key[:2] == (device, name) for key, found in verdicts.items())
-    verdicts[device, name, variant] = reason
-    tape.spoil()
-    if not known:
-        message = f"sparse_attn: the {name} kernels failed on {device}, so the next backend takes over. {reason}"
-        warnings.warn(message, FallbackWarning, stacklevel=2)
+def _report(device: torch.device, variant: Hashable, errors: dict[Name, Exception]) -> None:
+    for name, error in errors.items():
+        known = any(found and key[:2] == (device, name) for key, found in verdicts.items())
+        verdicts[device, name, variant] = reason = f"{type(error).__name__}: {str(error)[-400:]}"
+        tape.spoil()
+        if not known:
+            message = f"sparse_attn: the {name} kernels failed on {device}, so a slower way takes over. {reason}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -17,6 +17,8 @@ from .chunks import chunks
 from .records import Recorder
 from .replay import Tensors
 
+RESULTS = ("blocks", "saved")  # which a call that is marked `inference` leaves empty
+
 
 def empty_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output, laid out like q because models view it that way, and the log-sum-exp."""
@@ -55,17 +57,20 @@ def attend_to_all(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, T
         out.zero_()
         lse.fill_(-torch.inf)
         return _blank_results(request)
-    if is_short(request):  # too short, perhaps, for the method's own form
-        dispatch.forward(request.whole(), out, lse)
+    method = method_of(request.settings)
+    trained = dataclasses.replace(request, settings=method.for_training(request.settings))
+    if is_short(request) or request.settings.inference:  # the backward pass makes its own plan for these
+        dispatch.forward(trained.whole(), out, lse)
         return _blank_results(request)
-    plan = method_of(request.settings).plan_dense(request)
+    plan = method.plan_dense(request)
     dispatch.forward(plan.problem, out, lse)
-    return plan.problem.blocks, _saved(request, plan)
+    return _results(request, plan)
 
 
 def forward(request: Request, out: Tensor, lse: Tensor, module: str, slot: Slot | None) -> tuple[Tensor, Tensor]:
     """Fills `out` and `lse`, and returns the pattern and what the method saves beside it."""
     q, method = request.q, method_of(request.settings)
+    request.settings = method.for_inputs(request)
     slot = slot if method.carried_type else None
     branches = len(slot.branches) if slot else 1
     parts, recorder = list(chunks(request, branches)), records.start(module)
@@ -82,13 +87,14 @@ def forward(request: Request, out: Tensor, lse: Tensor, module: str, slot: Slot 
 
     if len(parts) == 1:
         found = run(request, *parts[0], out, lse)
-        blocks, saved = found["blocks"], found["saved"]
+        blocks, saved = (found[name] for name in RESULTS) if "blocks" in found else _blank_results(request)
     else:
         blocks, saved = _blank_results(request)
         for batch, key_heads in parts:
             of_queries = (batch, request.query_heads(key_heads))
             found = run(request.part(batch, key_heads), batch, key_heads, out[of_queries], lse[of_queries])
-            blocks[of_queries], saved[batch, key_heads] = found["blocks"], found["saved"]
+            if "blocks" in found:
+                blocks[of_queries], saved[batch, key_heads] = found["blocks"], found["saved"]
             del found  # before the next chunk's workspace is made
     if recorder:
         recorder.finish(lambda: dense(request), out)
@@ -121,21 +127,21 @@ def _attend(request: Request, out: Tensor, lse: Tensor, recorder: Recorder | Non
 
     def attend(recorder: Recorder | None = None) -> Tensors:
         plan = dispatch.plan(request)
-        backend = dispatch.forward(plan.problem, out, lse)
+        backend = dispatch.forward(plan.problem, out, lse, dispatch.needs_kernels(request))
         if recorder:
             recorder.add(request, plan, backend, out)
         carried: dict[str, Any] = plan.carried._asdict() if request.carries and plan.carried else {}
-        return {"blocks": plan.problem.blocks, "saved": _saved(request, plan), **carried}
+        return carried if request.settings.inference else dict(zip(RESULTS, _results(request, plan)), **carried)
 
     first_call.prepare("forward", request, attend)
     return attend(recorder) if recorder else replay.call(attend, request, {"out": out, "lse": lse})
 
 
-def _saved(request: Request, plan: Plan) -> Tensor:
+def _results(request: Request, plan: Plan) -> tuple[Tensor, Tensor]:
     if plan.saved is not None:
-        return plan.saved
+        return plan.problem.blocks, plan.saved
     shape = method_of(request.settings).saved_shape(request.q, request.k, request.settings, request.prior)
-    return request.q.new_zeros(shape, dtype=torch.int32)
+    return plan.problem.blocks, request.q.new_zeros(shape, dtype=torch.int32)
 
 
 def _blank_results(request: Request) -> tuple[Tensor, Tensor]:

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends.plain.probe import probe_rows
+from ..backends.plain.sample import spread_out
 from ..spec.masks import HIDING_BIAS, Mask
-from ..spec.pattern import PARTIAL, WHOLE, per_block
+from ..spec.pattern import PARTIAL, SKIP, SUMMARY, WHOLE, per_block
+from ..spec.planning import PROBES
 from ..spec.problem import Problem
 from ..spec.request import Request
 
@@ -32,29 +33,44 @@ def count_pairs(problem: Problem) -> tuple[Tensor, Tensor]:
         seen = mask.real_keys(blocks.shape[1])
         seen = blocks.new_ones(1, 1, n_k) if seen is None else seen
         pairs = rows * per_block(seen, block_k, 2, torch.sum).int()[:, :, None]
-    exact = [(((head == WHOLE) | (head == PARTIAL)) * head_pairs).sum((1, 2))
-             for head, head_pairs in zip(blocks.unbind(1), pairs.expand_as(blocks).unbind(1))]  # fmt: skip
-    return torch.stack(exact, 1).double(), pairs.sum((2, 3)).expand(blocks.shape[:2]).double()
+    kept = [(((head != SKIP) & (head != SUMMARY)) * head_pairs).sum(2)
+            for head, head_pairs in zip(blocks.unbind(1), pairs.expand_as(blocks).unbind(1))]  # fmt: skip
+    exact, visible = torch.stack(kept, 1).double(), pairs.sum(3).expand(blocks.shape[:3]).double()
+    if (slots := problem.exact_rows) is not None:
+        counts = torch.zeros_like(exact).scatter_add_(2, slots.clamp(min=0).long() // block_q, (slots >= 0).double())
+        exact += (visible - exact) * counts / rows[:, 0]
+    return exact.sum(2), visible.sum(2)
 
 
 def _visible(mask: Mask, b: Tensor, h: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
     return ~(mask.restrict(b.new_zeros((), dtype=torch.float32), b, h, queries, keys) <= HIDING_BIAS)
 
 
+def real_queries(request: Request) -> Tensor | None:
+    """Bool (batch or 1, queries), or None where there is no padding."""
+    real = request.mask.real_queries(request.q.shape[2], request.k.shape[2], request.k.shape[1])
+    return None if real is None else real.any(1)
+
+
 def sampled_error(request: Request, out: Tensor) -> Tensor:
-    """Each head's error on sampled rows, which are computed densely: (batch, heads)."""
+    """Each head's error on sampled real rows, which are computed densely: (batch, heads)."""
     (batch, heads, n_q, _), device = request.q.shape, out.device
-    rows = probe_rows(n_q, device)
+    if (real := real_queries(request)) is None:
+        rows = spread_out(PROBES, n_q, device)[None, None, :, None]
+    else:
+        places = real.cumsum(1)
+        rows = torch.searchsorted(places, spread_out(PROBES, places[:, -1:], device) + 1)[:, None, :, None] % n_q
     b, h = torch.arange(batch, device=device).view(-1, 1, 1, 1), torch.arange(heads, device=device).view(-1, 1, 1)
     keys = torch.arange(request.k.shape[2], device=device)
     mask = request.mask
     if mask.floor is not None:  # SDPA must round the logits with the bias as it was given
         mask = dataclasses.replace(mask, floor=torch.zeros_like(mask.floor))
-    bias = mask.restrict(keys.new_zeros(1, 1, 1, len(keys), dtype=torch.float32), b, h, rows[:, None], keys)
-    want = F.scaled_dot_product_attention(
-        request.q[:, :, rows], request.k, request.v, bias.to(out.dtype), scale=request.scale, enable_gqa=True
-    )
-    return head_error(out[:, :, rows], want)
+    bias = mask.restrict(keys.new_zeros(1, 1, 1, len(keys), dtype=torch.float32), b, h, rows, keys)
+    queries, got = (x.take_along_dim(rows, 2) for x in (request.q, out))
+    is_masked = mask.depends_on_query or mask.values is not None
+    added = bias.to(out.dtype) if is_masked else None  # with none, SDPA can take its fastest kernel
+    want = F.scaled_dot_product_attention(queries, request.k, request.v, added, scale=request.scale, enable_gqa=True)
+    return head_error(got, want)
 
 
 def head_error(got: Tensor, want: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """Small problems that a kernel must solve before it is trusted on a device. The answers come from the CPU."""
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
@@ -57,10 +55,14 @@ def _problem(like: Problem) -> Problem:
     dropped = (torch.rand(shape, generator=generator) < 0.5) & (states == WHOLE)
     blocks = states.expand(shape).masked_fill(dropped, SUMMARY if like.summaries else SKIP)
     order = None if like.q_order is None else torch.randperm(TOKENS, generator=generator).int()[None, None]
-    summaries = summarise(k, v) if like.summaries else None
-    return dataclasses.replace(
-        like, q=q, k=k, v=v, scale=q.shape[3] ** -0.5, mask=mask, blocks=blocks, q_order=order, summaries=summaries
-    )
+    problem = Problem(q, k, v, q.shape[3] ** -0.5, mask, blocks, like.block_size, order, precision=like.precision)
+    if like.summaries:
+        problem.summaries = summarise(k, v, like.summary_tokens)
+    if like.slope is not None:
+        problem.slope = (torch.randn(1, 2, *like.slope.shape[2:], generator=generator) * 0.01).to(v.dtype)
+    if like.exact_rows is not None:
+        problem.exact_rows = torch.arange(-1, TOKENS, 9, dtype=torch.int32).flip(0).repeat(1, 2, 1)
+    return problem
 
 
 def _solve(backend: Backend, problem: Problem) -> tuple[Tensor, Tensor]:

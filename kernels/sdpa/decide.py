@@ -1,6 +1,5 @@
 """Why an attention call stays dense. The same rules serve graphs, on fake tensors, and eager calls."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -38,7 +37,8 @@ def reason_to_stay_dense(
 
 def settings_text(settings: Settings, trains: bool) -> str:
     """What the op is told."""
-    return (dataclasses.replace(settings, with_lse=True) if trains else settings).encode()
+    method = method_of(settings)
+    return (method.for_training(settings) if trains else method.for_inference(settings)).encode()
 
 
 def varies_by_row(mask: Tensor) -> bool:
@@ -95,7 +95,7 @@ def _too_short(call: Attention, settings: Settings, by_row: bool) -> str | None:
 
 def _no_fast_kernel(device: torch.device, dtype: torch.dtype, settings: Settings) -> str | None:
     """Plain PyTorch is slower than dense on a GPU. A preset takes it all the same, because a model may need it."""
-    if device.type != "cuda" or "target_error" not in method_of(settings).own_options:
+    if device.type != "cuda" or not method_of(settings).stands_for_dense:
         return None
     if available(device, dtype) == ("plain",):
         return "the GPU kernels need an NVIDIA card of compute capability 8.0 or later"

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import Tensor
 
-from .pattern import PARTIAL, WHOLE, cdiv, per_block, to_slots
+from .pattern import PARTIAL, WHOLE, cdiv, for_heads, per_block, to_slots
 
 HIDING_BIAS = -9000.0  # at or under this a key's weight is 0 in fp32; older models mask with -10000
 
@@ -61,6 +61,18 @@ class Mask:
         row = self.values if self.floor is None else ~(self.values - self.floor <= HIDING_BIAS)
         return row[:, :, 0]
 
+    def real_queries(self, queries: int, keys: int, key_heads: int) -> Tensor | None:
+        """The same for queries. In self-attention, a token that is padding as a key is taken to be so as a query."""
+        is_chunk = queries < keys and self.depends_on_query and not self.causal  # the last tokens of a prompt so far
+        if self.values is None or not (queries == keys or is_chunk):
+            return None
+        if self.values.shape[2] == 1:
+            real = self.real_keys(key_heads)
+            return None if real is None else real[..., keys - queries :]
+        own = self.values[..., keys - queries :]
+        seen = torch.stack([own.diagonal(0, 2, 3), own[:, :, 0], own[:, :, -1]])  # by itself, or by either end's row
+        return (seen if self.floor is None else seen > HIDING_BIAS).any(0).any(1, keepdim=True)
+
     def part(self, batch: slice, heads: slice) -> "Mask":
         def cut(x: Tensor | None) -> Tensor | None:
             if x is None:
@@ -77,9 +89,7 @@ class Mask:
         row = to_slots(self.values[:, :, 0].expand(*leading, -1), order)
         if self.floor is not None:
             row = row.masked_fill(order < 0, -torch.inf)
-        if row.shape[1] not in (1, heads):  # an order belongs to a key head, and a mask to a query head
-            row = row.repeat_interleave(heads // row.shape[1], 1)
-        return dataclasses.replace(self, values=row[:, :, None])
+        return dataclasses.replace(self, values=for_heads(row, heads)[:, :, None])
 
     def block_states(self, queries: int, keys: int, block_size: tuple[int, int], device: torch.device) -> Tensor:
         """SKIP, PARTIAL or WHOLE: uint8 (batch or 1, heads or 1, query blocks or 1, key blocks)."""

@@ -12,7 +12,14 @@ PARTIAL = 1  # computed, with the mask applied pair by pair
 WHOLE = 2  # computed; every pair is visible
 SUMMARY = 3  # every pair is visible, and summary keys stand in
 
-SUMMARY_TOKENS = 64  # keys behind one summary key
+SUMMARY_TOKENS = 64  # the most keys behind one summary key
+NARROW = 32  # a key block of this size is too narrow for a fast product, so a kernel gathers several into a tile
+GATHERED = 4  # the most of them in a tile
+
+
+def summary_tokens(block_k: int) -> int:
+    """Keys behind one summary key."""
+    return min(block_k, SUMMARY_TOKENS)
 
 
 def cdiv(count: Any, size: Any) -> Any:
@@ -53,7 +60,7 @@ def token_flags(spans: Iterable[tuple[int, int]], tokens: int, device: torch.dev
 
 def to_slots(x: Tensor, order: Tensor) -> Tensor:
     """The tokens (dimension 2) of `x` in the given order, with zeros in empty slots."""
-    index = _for_heads(order, x)
+    index = for_heads(order, x.shape[1])
     batch = torch.arange(x.shape[0], device=x.device)[:, None, None]
     head = torch.arange(x.shape[1], device=x.device)[:, None]
     return x[batch, head, index].masked_fill_((index < 0).view(*index.shape, *[1] * (x.dim() - 3)), 0)
@@ -66,5 +73,6 @@ def to_tokens(x: Tensor, order: Tensor, tokens: int) -> Tensor:
     return to_slots(x, spare.scatter_(2, order.long() % (tokens + 1), slots)[..., :tokens])
 
 
-def _for_heads(order: Tensor, x: Tensor) -> Tensor:
-    return order if order.shape[1] in (1, x.shape[1]) else order.repeat_interleave(x.shape[1] // order.shape[1], 1)
+def for_heads(x: Any, heads: int) -> Any:
+    """What belongs to key heads, for each of `heads` query heads. `x` may be None, or broadcast over the heads."""
+    return x if x is None or x.shape[1] in (1, heads) else x.repeat_interleave(heads // x.shape[1], 1)

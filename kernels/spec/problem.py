@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .masks import Mask
+from .pattern import NARROW, padded, summary_tokens
 from .precision import NATIVE, Precision
 
 
@@ -26,8 +27,27 @@ class Problem:
     blocks: Tensor  # contiguous uint8 (batch, heads, query blocks, key blocks)
     block_size: tuple[int, int]
     q_order: Tensor | None = None  # int32 (batch or 1, key heads or 1, slots): the token in each slot, or -1
-    summaries: tuple[Tensor, Tensor] | None = None  # mean key and mean value of every SUMMARY_TOKENS keys
+    summaries: tuple[Tensor, Tensor] | None = None  # mean key and mean value of every `summary_tokens` keys
     precision: Precision = NATIVE
+
+    # Only the forward kernels take these, and key blocks of 32.
+    # (batch, key heads, dim, value dim): a row gains q @ slope, times its summaries' share of its weight.
+    slope: Tensor | None = None
+    exact_rows: Tensor | None = None  # int32 (batch, heads, count): query slots that attend to every key, then -1s
+
+    @property
+    def head_sizes(self) -> tuple[int, int, int, int]:
+        """What the kernels call DIM, VALUE_DIM, WIDTH and VALUE_WIDTH."""
+        dim, value_dim = self.q.shape[3], self.v.shape[3]
+        return dim, value_dim, padded(dim), padded(value_dim)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.block_size[1] == NARROW
+
+    @property
+    def summary_tokens(self) -> int:
+        return summary_tokens(self.block_size[1])
 
     @property
     def group(self) -> int:

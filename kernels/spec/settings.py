@@ -43,6 +43,7 @@ class Settings:
     with_lse: bool | None = None  # something reads the log-sum-exp, which SDPA would not give for a dense step
     why_dense: str | None = None  # the reason to record for a short call, which is in the op for its log-sum-exp
     auxiliary: bool | None = None  # the exact remainder of another call, which neither steps nor records hear of
+    inference: bool | None = None  # no gradient is expected, so the method may do what the backward kernels cannot
 
     def shortest(self, device_type: str) -> int:
         """Attention with fewer queries or keys than this stays dense."""
@@ -95,6 +96,10 @@ def _are_counts(value: Any, length: int) -> bool:
     return isinstance(value, tuple) and len(value) == length and all(_is_count(item) for item in value)
 
 
+def _is_block_size(value: Any) -> bool:
+    return _are_counts(value, 2) and (set(value) <= {64, 128} or value == (128, 32))
+
+
 def _is_grid(value: Any) -> bool:
     return _are_counts(value, 3) and min(value) > 0
 
@@ -125,7 +130,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "target_error": _SHARE,
     "keep": _SHARE,
     "min_tokens": _COUNT,
-    "block_size": (lambda value: _are_counts(value, 2) and set(value) <= {64, 128}, "(query, key), each 64 or 128"),
+    "block_size": (_is_block_size, "(query, key), each 64 or 128, or (128, 32)"),
     "precision": (lambda value: value in tuple(PRECISIONS), " or ".join(map(repr, PRECISIONS))),
     "protect": _SPANS,
     "references": _SPANS,
@@ -139,5 +144,6 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "with_lse": _FLAG,
     "why_dense": (lambda value: isinstance(value, str), "text"),
     "auxiliary": _FLAG,
+    "inference": _FLAG,
 }
-_MARKS = ("trained", "with_lse", "why_dense", "auxiliary")
+_MARKS = ("trained", "with_lse", "why_dense", "auxiliary", "inference")

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...spec.pattern import cdiv, padded
 from ...spec.problem import Problem
 from .launch import Kernel
-from .sample import sample_moments
+from .sample import sample_means
 from .tiles import flagged, load_rows, place, store_rows, strided, to_int8
 
 
@@ -43,7 +43,7 @@ def prepare_keys(problem: Problem) -> Prepared:
     if not problem.precision.quantizes:
         return problem.k, summary_k, None
     real = problem.mask.real_keys(problem.k.shape[1])
-    centre, _ = sample_moments(problem.k, real)  # softmax ignores any centre, so an estimate is enough
+    centre = sample_means(problem.k, real)  # softmax ignores any centre, so an estimate is enough
     k, scales = _quantize(problem.k, real, centre, problem.block_size[1])
     summary_scales = scales
     if summary_k is not None:
@@ -56,6 +56,7 @@ def _quantize(k: Tensor, real: Tensor | None, centre: Tensor, block: int) -> tup
     rounded = k.new_empty(batch, heads, length, padded(dim), dtype=torch.int8)
     scales = k.new_empty(batch, heads, cdiv(length, block), dtype=torch.float32)
     sparse_attn_quantize[scales.numel()](
-        strided(k), strided(real), centre, strided(rounded), scales, heads, length, dim, padded(dim), block, num_warps=8
-    )
+        strided(k), strided(real), centre, strided(rounded), scales, heads, length, dim, padded(dim), block,
+        num_warps=min(8, block // 8),
+    )  # fmt: skip
     return rounded, scales

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...spec import planning
-from ...spec.pattern import padded
+from ...spec.pattern import for_heads, padded
+from ...spec.planning import Statistics
 from .launch import Kernel
 from .tiles import (
     finite,
@@ -14,7 +15,7 @@ from .tiles import (
     load_rows,
     place,
     place_of,
-    scratch_dtype,
+    scratch_type,
     strided,
 )
 
@@ -25,49 +26,72 @@ GOLDEN = tl.constexpr(planning.GOLDEN)
 @triton.jit
 def scatter(i):
     """Numbers in [0, 65536) that cover it evenly for any run of `i`, and follow no grid's period."""
-    return (i % 65536).to(tl.int64) * GOLDEN % 65536
+    return (i & 65535).to(tl.uint32) * GOLDEN & 65535
+
+
+@triton.jit
+def scattered(i, length):
+    """Places in [0, length), likewise."""
+    return (scatter(i).to(tl.int64) * length >> 16).to(tl.int32)
+
+
+@triton.jit
+def spread_out(i, COUNT: tl.constexpr, length):
+    """A place in the `i`th of COUNT equal stretches, and not the same one: even spacing could follow a period."""
+    return ((i * 65536 + scatter(i + 1).to(tl.int64)) * length // (COUNT * 65536)).to(tl.int32)
 
 
 @triton.jit
 def _load_samples(x, real_tokens, b, h, first, length, dims, DIM: tl.constexpr, COUNT: tl.constexpr):
     """Samples `first` onwards in fp32, with zeros for padding and for what is not finite, and which are real."""
-    tokens = scatter(first + tl.arange(0, COUNT)) * length // 65536
+    tokens = scattered(first + tl.arange(0, COUNT), length)
     real = flagged(real_tokens, b, h, tokens, tokens < length)
     rows = load_rows(x, b, h, tokens, real, dims, DIM).to(tl.float32)
     return tl.where(finite(rows), rows, 0), real
 
 
 @triton.jit
-def _moments(x, real_tokens, b, h, length, dims, DIM: tl.constexpr, TILE: tl.constexpr):
-    """Each channel's mean and mean square, and the count of real samples. The sums end once, after the loop."""
-    total, squares = tl.zeros([TILE, dims.shape[0]], tl.float32), tl.zeros([TILE, dims.shape[0]], tl.float32)
-    counts = tl.zeros([TILE], tl.float32)
+def _means(x, real_tokens, b, h, length, dims, DIM: tl.constexpr, TILE: tl.constexpr):
+    """Each channel's mean, and the count of real samples. The sums end once, after the loop."""
+    total, counts = tl.zeros([TILE, dims.shape[0]], tl.float32), tl.zeros([TILE], tl.float32)
     for first in tl.range(0, SAMPLES, TILE, num_stages=3):
         rows, real = _load_samples(x, real_tokens, b, h, first, length, dims, DIM, TILE)
-        total, squares, counts = total + rows, squares + rows * rows, counts + real
+        total, counts = total + rows, counts + real
     count = tl.maximum(tl.sum(counts, 0), 1)
-    return tl.sum(total, 0) / count, tl.sum(squares, 0) / count, count
+    return tl.sum(total, 0) / count, count
 
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "length"])
-def sparse_attn_moments(x, real_tokens, means, powers, heads, length, DIM: tl.constexpr, WIDTH: tl.constexpr):
+def sparse_attn_sample_means(x, real_tokens, means, heads, length, DIM: tl.constexpr, WIDTH: tl.constexpr):
     _, b, h = place(1, heads)
     dims = tl.arange(0, WIDTH)
-    mean, power, _ = _moments(x, real_tokens, b, h, length, dims, DIM, min(128, 8192 // WIDTH))
+    mean = _means(x, real_tokens, b, h, length, dims, DIM, min(128, 8192 // WIDTH))[0]
     tl.store(means + (b * heads + h) * WIDTH + dims, mean)
-    tl.store(powers + (b * heads + h) * WIDTH + dims, power)
 
 
 @triton.jit
-def _covariance(job, x, real_tokens, table, heads, length, DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+def table_of(tables, head, WIDTH: tl.constexpr):
+    """One head's covariance in the `Statistics`. `head` is counted through the batch."""
+    return tables + head * (WIDTH + 2) * WIDTH
+
+
+@triton.jit
+def mean_and_variance(tables, head, dims):
+    WIDTH: tl.constexpr = dims.shape[0]
+    means = table_of(tables, head, WIDTH) + WIDTH * WIDTH + dims
+    return tl.load(means), tl.load(means + WIDTH)
+
+
+@triton.jit
+def _fill_table(job, x, real_tokens, tables, heads, length, DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
                 TYPE: tl.constexpr):  # fmt: skip
     TILE: tl.constexpr = min(128, 8192 // WIDTH)
     part, b, h = place_of(job, WIDTH // ROWS, heads)
     rows, dims = part * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    table += (b * heads + h) * (WIDTH + 1) * WIDTH
-    mean, _, count = _moments(x, real_tokens, b, h, length, dims, DIM, TILE)
-    row_means = tl.sum(tl.where(rows[:, None] == dims[None, :], mean[None, :], 0), 1)
+    table, diagonal = table_of(tables, b * heads + h, WIDTH), rows[:, None] == dims[None, :]
+    mean, count = _means(x, real_tokens, b, h, length, dims, DIM, TILE)
+    row_means = tl.sum(tl.where(diagonal, mean[None, :], 0), 1)
     products = tl.zeros([ROWS, WIDTH], tl.float32)
     for first in range(0, SAMPLES, TILE):
         left, real = _load_samples(x, real_tokens, b, h, first, length, rows, DIM, TILE)
@@ -76,39 +100,38 @@ def _covariance(job, x, real_tokens, table, heads, length, DIM: tl.constexpr, WI
         products = tl.dot(left.to(TYPE).T, (right - mean[None, :]).to(TYPE), products)
     tl.store(table + rows[:, None] * WIDTH + dims[None, :], products / count)
     tl.store(table + WIDTH * WIDTH + rows, row_means)
+    tl.store(table + (WIDTH + 1) * WIDTH + rows, tl.sum(tl.where(diagonal, products, 0), 1) / count)
 
 
 @Kernel
 @triton.jit(do_not_specialize=["q_jobs", "heads", "key_heads", "n_q", "n_k"])
-def sparse_attn_covariances(
-    q, k, real_queries, real_keys, q_tables, k_tables, q_jobs, heads, key_heads, n_q, n_k,
+def sparse_attn_statistics(
+    q, k, real_queries, real_keys, tables, q_jobs, heads, key_heads, n_q, n_k,
     DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, TYPE: tl.constexpr,
 ):  # fmt: skip
     if tl.program_id(0) < q_jobs:
-        _covariance(tl.program_id(0), q, real_queries, q_tables, heads, n_q, DIM, WIDTH, ROWS, TYPE)
+        _fill_table(tl.program_id(0), q, real_queries, tables.queries, heads, n_q, DIM, WIDTH, ROWS, TYPE)
     else:
-        _covariance(tl.program_id(0) - q_jobs, k, real_keys, k_tables, key_heads, n_k, DIM, WIDTH, ROWS, TYPE)
+        _fill_table(tl.program_id(0) - q_jobs, k, real_keys, tables.keys, key_heads, n_k, DIM, WIDTH, ROWS, TYPE)
 
 
-def sample_moments(x: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and mean square: fp32 (batch, heads, padded dim)."""
+def sample_means(x: Tensor, real: Tensor | None) -> Tensor:
+    """fp32 (batch, heads, padded dim)."""
     batch, heads, length, dim = x.shape
-    means, powers = (x.new_empty(batch, heads, padded(dim), dtype=torch.float32) for _ in range(2))
-    sparse_attn_moments[batch * heads](
-        strided(x), strided(real), means, powers, heads, length, dim, padded(dim), num_warps=8
+    means = x.new_empty(batch, heads, padded(dim), dtype=torch.float32)
+    sparse_attn_sample_means[batch * heads](
+        strided(x), strided(real), means, heads, length, dim, padded(dim), num_warps=8
     )
-    return means, powers
+    return means
 
 
-def sample_covariances(q: Tensor, k: Tensor, real_queries: Tensor | None, real_keys: Tensor | None) -> list[Tensor]:
-    """For each, fp32 (batch, heads, padded dim + 1, padded dim): the covariance of the channels, then their mean."""
+def sample_statistics(q: Tensor, k: Tensor, real_queries: Tensor | None, real: Tensor | None) -> Statistics:
     (batch, heads, n_q, dim), (key_heads, n_k) = q.shape, k.shape[1:3]
     width = padded(dim)
     rows = min(64, width)
-    tables = [x.new_empty(*x.shape[:2], width + 1, width, dtype=torch.float32) for x in (q, k)]
-    sparse_attn_covariances[batch * (heads + key_heads) * width // rows](
-        *map(strided, (q, k, real_queries, real_keys)), *tables, batch * heads * width // rows, heads, key_heads,
-        n_q, n_k, dim, width, rows, tl.bfloat16 if scratch_dtype(q) == torch.bfloat16 else tl.float32,
-        num_warps=8, num_stages=2,
+    tables = Statistics(*(x.new_empty(*x.shape[:2], width + 2, width, dtype=torch.float32) for x in (q, k)))
+    sparse_attn_statistics[batch * (heads + key_heads) * width // rows](
+        *map(strided, (q, k, for_heads(real_queries, heads), real)), tables, batch * heads * width // rows, heads,
+        key_heads, n_q, n_k, dim, width, rows, scratch_type(q), num_warps=8, num_stages=2,
     )  # fmt: skip
     return tables

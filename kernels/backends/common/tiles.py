@@ -59,6 +59,11 @@ def scratch_dtype(x: Tensor) -> torch.dtype:
     return torch.bfloat16 if x.dtype == torch.bfloat16 or x.is_cuda else torch.float32
 
 
+def scratch_type(x: Tensor) -> Any:
+    """The same in Triton's terms."""
+    return tl.bfloat16 if scratch_dtype(x) == torch.bfloat16 else tl.float32
+
+
 @triton.jit
 def place_of(job, blocks, heads):
     head = job // blocks

@@ -14,9 +14,11 @@ from ..common.lists import (
     SUMMARY,
     WHOLE,
     Loop,
-    build_lists,
+    forward_lists,
     start_loop,
     start_shared_loop,
+    summaries_share,
+    summary_octaves,
     tiles_of,
 )
 from ..common.quantize import prepare_keys
@@ -31,7 +33,8 @@ from ..common.tiles import (
     tokens_in,
 )
 from ..portable import forward as portable
-from .compat import gl, gluon
+from ..portable.exact_rows import attend_exact_rows
+from .compat import gl, gluon, warpgroup_mma
 from .rows import (
     ROWS,
     allocate_rows,
@@ -48,11 +51,14 @@ from .softmax import run_tiles
 from .stream import (
     Config,
     Feed,
+    acquire,
     can_stream,
     describe,
     open_ring,
     produce_for_pair,
     ready_barriers,
+    release,
+    successor,
 )
 
 
@@ -63,7 +69,6 @@ class Call(NamedTuple):
     q_order: Any
     int8: Any
     mask: Any
-    blocks: Any
     lists: Any
     out: Any
     lse: Any
@@ -81,6 +86,8 @@ def enter_queries(call, sizes, job, offset, first_turn, C: gl.constexpr):
     if C.paired:
         exists = (first_row // C.held_block < rows).to(gl.int32)
         loop = Loop(loop.entries, loop.whole * exists, loop.summary * exists, loop.end * exists)
+    if C.sloped:
+        loop = Loop(loop.entries, loop.whole, loop.summary, loop.end + 1)
     key_head = h.to(gl.int32) // sizes.group
     work = Work(b, h, key_head.to(gl.int64), sizes.n_q, sizes.n_k, sizes.scale, first_row, row)
     return work, Feed(loop, b.to(gl.int32), key_head, sizes.n_k, first_turn)
@@ -92,12 +99,26 @@ def _load_queries(call, work, C: gl.constexpr):
 
 
 @gluon.jit
+def _times_slope(queries, feed, keys, values, C: gl.constexpr):
+    last = feed.loop.end - 1
+    nothing = successor(feed, last, C)
+    acquire(keys, feed, last, C)
+    release(keys, feed, last, nothing, C)
+    slope = acquire(values, feed, last, C).slice(0, C.width)
+    product = warpgroup_mma(queries, slope, zero_rows(C.width, product_layout(C.width)), use_acc=False)
+    release(values, feed, last, nothing, C)
+    return product
+
+
+@gluon.jit
 def _attend(call, work, queries, shared, feed, keys, values, buffers, C: gl.constexpr):
     """One group's output and log-sum-exp. `shared` is the feed that it shares with its pair."""
     SCORES: gl.constexpr = product_layout(C.tile, 256 // C.score_bits)
     OUTPUT: gl.constexpr = product_layout(C.width)
     q_scales, offset = 1.0, 0.0
     if C.int8:
+        if C.sloped:
+            publish(buffers[0], queries)
         dims = gl.arange(0, C.width, gl.SliceLayout(0, queries.type.layout))
         queries, q_scales, offset = quantize_queries(queries, call.int8.centre, work.b, work.key_head, dims)
         q_scales, offset = per_row(q_scales, SCORES), per_row(offset, SCORES)
@@ -117,11 +138,20 @@ def _attend(call, work, queries, shared, feed, keys, values, buffers, C: gl.cons
     OWN: gl.constexpr = C.own
     for kind in gl.static_range(PARTIAL, (SUMMARY if C.summaries else WHOLE) + 1):
         first, end = tiles_of(feed.loop, kind)
+        if kind == SUMMARY:
+            top, end = top - summary_octaves(C.block), end - C.sloped
+        kept_top, kept_total = top, total
         if first < end:
             acc, top, total = run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, values,
                                         first, end, kind, OWN)  # fmt: skip
     totals = per_row(total, OUTPUT)[:, None]
-    return acc * gl.where(totals == 0, 0.0, 1 / totals), (top + gl.log2(total)) * (1 / LOG2E) + offset * work.scale
+    acc *= gl.where(totals == 0, 0.0, 1 / totals)
+    if C.sloped:
+        share = per_row(summaries_share(top, total, kept_top, kept_total), OUTPUT)
+        acc += share[:, None] * _times_slope(buffers[0], feed, keys, values, C)
+    if C.summaries:
+        top += summary_octaves(C.block)
+    return acc, (top + gl.log2(total)) * (1 / LOG2E) + offset * work.scale
 
 
 @gluon.jit
@@ -170,9 +200,10 @@ def _allocate(TYPE: gl.constexpr, C: gl.constexpr):
 
 @Kernel
 @gluon.jit(do_not_specialize=["jobs", "heads", "group", "n_q", "n_k"])
-def sparse_attn_hopper_forward(k, v, summary_k, summary_v, call, scale, jobs, heads, group, n_q, n_k, C: gl.constexpr):
+def sparse_attn_hopper_forward(k, v, summary_k, summary_v, slope, call, scale, jobs, heads, group, n_q, n_k,
+                               C: gl.constexpr):  # fmt: skip
     sizes = Sizes(scale, jobs, heads, group, n_q, n_k)
-    keys, values = open_ring(k, summary_k, C), open_ring(v, summary_v, C)
+    keys, values = open_ring(k, summary_k, C), open_ring(v, summary_v, C, slope)
     buffers = _allocate(v.dtype, C)
     other_buffers = _allocate(v.dtype, C) if C.groups == 2 else buffers
     if C.paired:
@@ -183,7 +214,10 @@ def sparse_attn_hopper_forward(k, v, summary_k, summary_v, call, scale, jobs, he
 
 def supports(problem: Problem) -> bool:
     dim = problem.q.shape[3]
-    return dim == problem.v.shape[3] and 32 < dim <= 128 and can_stream(problem.k) and can_stream(problem.v)
+    streamed = (problem.k, problem.v, *(problem.summaries or ()))
+    if problem.is_narrow and not problem.summaries:
+        return False
+    return dim == problem.v.shape[3] and 32 < dim <= 128 and all(map(can_stream, streamed))
 
 
 def fixed_settings(problem: Problem) -> tuple[int, int, int, int, bool, int]:
@@ -196,29 +230,32 @@ def configure(problem: Problem) -> Config:
     """The fastest of the settings that were timed on an H100."""
     fixed, dim, (block_q, block_k) = fixed_settings(problem), problem.q.shape[3], problem.block_size
     frozen = problem.v.dtype == torch.bfloat16
+    sloped, tile = problem.slope is not None, 128 if problem.is_narrow else block_k
     if dim <= 64:
-        return Config(*fixed, tile=block_k, groups=1, stages=2, frozen=frozen, overlap=frozen)
+        return Config(*fixed, tile=tile, groups=1, stages=2, frozen=frozen, overlap=frozen, sloped=sloped)
     if block_q == 64:
         return Config(*fixed, tile=64, groups=2, stages=6, in_registers=True, frozen=frozen)
     if block_k == 64:
         return Config(*fixed, tile=64, groups=2, stages=4, in_registers=True, frozen=frozen)
-    return Config(*fixed, tile=128, groups=2, stages=3, frozen=frozen, overlap=frozen)
+    return Config(*fixed, tile=128, groups=2, stages=3, frozen=frozen, overlap=frozen, sloped=sloped)
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     batch, heads = problem.q.shape[:2]
     config = configure(problem)
-    lists = build_lists(problem.blocks, paired=config.paired)
+    lists = forward_lists(problem, config.paired)
     k, summary_k, int8 = prepared = prepare_keys(problem)
-    streamed = (k, problem.v, summary_k, problem.summaries[1] if problem.summaries else None)
+    whole_tiles = (summary_k, problem.summaries[1] if problem.summaries else None, problem.slope)
+    streamed = [describe(x, config, by_block=True) for x in (k, problem.v)] + [describe(x, config) for x in whole_tiles]
     jobs = batch * heads * cdiv(problem.query_slots, 64 * config.groups)
     call = Call(
-        strided(problem.q), strided(problem.q_order), int8, mask_arguments(problem.mask), problem.blocks, lists,
+        strided(problem.q), strided(problem.q_order), int8, mask_arguments(problem.mask), lists,
         strided(out), strided(lse),
     )  # fmt: skip
     sparse_attn_hopper_forward[programs(jobs, config, out.device)](
-        *(describe(x, config) for x in streamed), sealed(call), problem.scale, jobs, heads, problem.group,
-        problem.query_slots, problem.k.shape[2], config, **config.options,
+        *streamed, sealed(call), problem.scale, jobs, heads, problem.group, problem.query_slots, problem.k.shape[2],
+        config, **config.options,
     )  # fmt: skip
     if config.frozen:
         portable.launch(problem, prepared, lists, out, lse, redo=True)
+    attend_exact_rows(problem, out, lse)

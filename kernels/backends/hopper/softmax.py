@@ -9,13 +9,14 @@ from ..common.lists import (
     PARTIAL,
     SUMMARY,
     WHOLE,
+    hide_summaries,
     redo_flag,
-    summary_bias,
-    tile_start,
+    summary_bits,
+    tile_columns,
+    tile_scales,
 )
 from ..common.tiles import (
     LOG2E,
-    address,
     apply_mask,
     online_softmax,
     visible_keys,
@@ -39,35 +40,35 @@ LARGEST_TOTAL = gl.constexpr(2.0**64)  # leaves as much range again for the valu
 @gluon.jit
 def _before_product(call, work, feed, i, KIND: gl.constexpr, SCORES: gl.constexpr, C: gl.constexpr):
     """The loads that tile `i`'s softmax needs, started before the wait for its product."""
-    start = tile_start(feed.loop, i, KIND, C.block, C.tile)
-    columns = start + gl.arange(0, C.tile, gl.SliceLayout(0, SCORES))
+    lanes = gl.arange(0, C.tile, gl.SliceLayout(0, SCORES))
+    columns = tile_columns(feed.loop, i, lanes, KIND, C.block)
     by_key, k_scale = 0.0, 1.0
     if KIND == PARTIAL:
         by_key = visible_keys(call.mask, work.b, work.h, columns, work.n_k)[None, :]
     if KIND == SUMMARY:
-        row_of_blocks = call.blocks + work.row * gl.cdiv(work.n_k, C.block)
-        by_key = summary_bias(row_of_blocks, columns, work.n_k, work.scale, C.block)[None, :]
+        by_key = summary_bits(call.lists, work.row, gl.cdiv(work.n_k, C.block), feed.loop, i, lanes, C.block)
     if C.int8:
-        scales = call.int8.summary_scales if KIND == SUMMARY else call.int8.key_scales
-        k_scale = gl.load(address(scales, work.b, work.key_head, start // C.block))
+        k_scale = tile_scales(call.int8, work.b, work.key_head, feed.loop, i, lanes, work.n_k, KIND, C.block)
     return columns, by_key, k_scale
 
 
 @gluon.jit
-def _logits(s, work, mask, rows, q_scales, loaded, KIND: gl.constexpr):
+def _logits(s, work, mask, rows, q_scales, loaded, KIND: gl.constexpr, C: gl.constexpr):
     """A tile's product, masked, and each row's factor from it to base-2 logits."""
     columns, by_key, k_scale = loaded
     unit = gl.full(rows.shape, LOG2E, gl.float32, rows.type.layout) * work.scale
     if s.dtype == gl.int32:
         s = s.to(gl.float32)
-        if KIND == WHOLE:
-            unit *= q_scales * k_scale
+        if KIND != WHOLE:
+            s *= q_scales[:, None] * k_scale
+        elif C.gathered > 1:
+            s, unit = s * k_scale, unit * q_scales
         else:
-            s *= (q_scales * k_scale)[:, None]
+            unit *= q_scales * k_scale
     if KIND == PARTIAL:
         s = apply_mask(s, mask, work.b, work.h, rows[:, None], columns[None, :], work.n_q, work.n_k, work.scale, by_key)
     if KIND == SUMMARY:
-        s += by_key
+        s = hide_summaries(s, by_key, gl.arange(0, C.tile, by_key.type.layout))
     return s, unit
 
 
@@ -84,7 +85,9 @@ def run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, 
     loaded = _before_product(call, work, feed, first, KIND, SCORES, C)
     s = warpgroup_mma(queries, acquire(keys, feed, first, C).permute((1, 0)), unused, use_acc=False)
     release(keys, feed, first, next_keys, C)
-    s, unit = _logits(s, work, call.mask, rows, q_scales, loaded, KIND)
+    s, unit = _logits(s, work, call.mask, rows, q_scales, loaded, KIND, C)
+    if C.gathered > 1 and KIND == WHOLE:  # only a row's first tile can hold spare entries
+        s = gl.where(loaded[0][None, :] < work.n_k, s, -float("inf"))
     p, decay, top, total = online_softmax(s, top, total, unit)
     weights = as_operand(p, values.source.dtype, OUTPUT)
     if FROZEN:
@@ -102,7 +105,7 @@ def run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, 
         pending = warpgroup_mma(weights, acquire(values, feed, i - 1, C), acc, is_async=True)
         tile = warpgroup_mma_wait(1, deps=[product])
         release(keys, feed, i, next_keys, C)
-        s, unit = _logits(tile, work, call.mask, rows, q_scales, loaded, KIND)
+        s, unit = _logits(tile, work, call.mask, rows, q_scales, loaded, KIND, C)
         if FROZEN:
             p = gl.exp2(s * unit[:, None] - top[:, None])
             sums += thread_sums(p)

@@ -5,6 +5,8 @@ have released it. A lone group refills its own slots, which leaves the registers
 
 Blocks of 64 queries would each load their own keys, faster than the L2 cache can serve them. So two neighbouring
 blocks are paired: they first share the tiles that both keep, then take turns in the ring with their own.
+
+Narrow blocks are gathered: each is copied to its own rows of a slot, in pieces as wide as the slot's swizzle.
 """
 
 import dataclasses
@@ -22,8 +24,10 @@ from .compat import (
     gl,
     gluon,
     mbarrier,
+    reinterpret,
 )
 
+SWIZZLE = 128  # bytes
 _TYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.int8: gl.int8}
 
 
@@ -44,11 +48,17 @@ class Config:
     frozen: bool = False  # whether unmasked tiles keep the maximum that they started with: see softmax.py
     overlap: bool = False  # whether the softmax is held ahead of the wait for the last tile's product
     grouped: bool = False  # whether a loop runs through several heads
+    sloped: bool = False  # whether a loop's last tile is the summaries' slope
     stride: int = 1  # 2 where the groups take turns in the ring
 
     @property
     def int8(self) -> bool:
         return self.score_bits == 8
+
+    @property
+    def gathered(self) -> int:
+        """Blocks in a tile."""
+        return max(1, self.tile // self.block)
 
     @property
     def paired(self) -> bool:
@@ -69,7 +79,9 @@ class Config:
 class Ring(NamedTuple):
     source: Any  # descriptors
     summaries: Any
+    slope: Any
     slots: Any
+    pieces: Any  # the slots, cut up for `source`
     full: Any  # barriers
     empty: Any
 
@@ -88,13 +100,14 @@ def can_stream(x: Tensor) -> bool:
     return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and x.stride(2) > 0 and all(size % 8 == 0 for size in strides)
 
 
-def describe(x: Tensor | None, config: Config) -> TensorDescriptor | None:
+def describe(x: Tensor | None, config: Config, by_block: bool = False) -> TensorDescriptor | None:
     """Reads past the end give zeros. A broadcast dimension shrinks to one entry."""
     if x is None:
         return None
     shape = [size if stride else 1 for size, stride in zip(x.shape, x.stride())]
     strides = [stride if size > 1 else 16 for size, stride in zip(shape[:3], x.stride())]
-    box = [1, 1, config.tile, config.width]
+    piece = config.block, min(config.width, SWIZZLE // x.element_size())
+    box = [1, 1, *(piece if by_block and config.gathered > 1 else (config.tile, config.width))]
     return TensorDescriptor(x, shape, [*strides, 1], box, _layout(config.tile, config.width, x.dtype))
 
 
@@ -112,20 +125,29 @@ def barriers(STAGES: gl.constexpr, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def open_ring(source, summaries, C: gl.constexpr):
+def open_ring(source, summaries, C: gl.constexpr, slope=None):
     slots = gl.allocate_shared_memory(source.dtype, [C.stages, 1, 1, C.tile, C.width], source.layout)
     full = barriers(C.stages, 1)
     # No unused barrier: its memory would be reused for tiles, which the hardware then corrupts now and then.
     empty = full if C.groups == 1 else barriers(C.stages, C.groups)
-    return Ring(source, summaries if C.summaries else source, slots, full, empty)
+    pieces = slots
+    if C.gathered > 1:
+        COLUMNS: gl.constexpr = source.block_type.shape[3]
+        PIECES: gl.constexpr = C.stages * C.gathered * C.width // COLUMNS
+        pieces = reinterpret(slots, source.dtype, [PIECES, 1, 1, C.block, COLUMNS], source.layout)
+    summaries = summaries if C.summaries else source
+    return Ring(source, summaries, summaries if slope is None else slope, slots, pieces, full, empty)
 
 
 @gluon.jit
 def locate(feed, i, C: gl.constexpr):
-    """Where tile `i` starts, counted through the feed's heads. `i` may be past the end."""
-    SPLIT: gl.constexpr = C.block // C.tile
-    block = gl.load(feed.loop.entries + i // SPLIT, mask=i < feed.loop.summary, other=0)
-    return block.to(gl.int32) * C.block + i % SPLIT * C.tile
+    """Where tile `i` starts, through the feed's heads, or its four blocks in one word. `i` may be past the end."""
+    if C.gathered > 1:
+        return gl.load(feed.loop.entries.to(gl.pointer_type(gl.int64)) + i, mask=i < feed.loop.summary, other=0)
+    else:
+        SPLIT: gl.constexpr = C.block // C.tile
+        block = gl.load(feed.loop.entries + i // SPLIT, mask=i < feed.loop.summary, other=0)
+        return block.to(gl.int32) * C.block + i % SPLIT * C.tile
 
 
 @gluon.jit
@@ -145,21 +167,41 @@ def _turn(feed, i, C: gl.constexpr):
 
 
 @gluon.jit
-def _copy(source, batch, head, token, full, slot, wanted):
-    place = [gl.minimum(batch, source.shape[0] - 1), gl.minimum(head, source.shape[1] - 1), token, 0]
+def _copy(source, batch, head, token, channel, full, slot, wanted):
+    place = [gl.minimum(batch, source.shape[0] - 1), gl.minimum(head, source.shape[1] - 1), token, channel]
     async_load(source, place, full, slot, pred=wanted)
+
+
+@gluon.jit
+def _gather(ring, feed, stage, blocks, full, C: gl.constexpr):
+    COLUMNS: gl.constexpr = ring.source.block_type.shape[3]
+    PANELS: gl.constexpr = C.width // COLUMNS
+    GATHERED: gl.constexpr = C.gathered
+    for j in gl.static_range(GATHERED):
+        token = ((blocks >> 16 * j).to(gl.int32) & 0xFFFF) * C.block
+        for panel in gl.static_range(PANELS):
+            piece = ring.pieces.index((stage * PANELS + panel) * GATHERED + j)
+            _copy(ring.source, feed.batch, feed.head, token, panel * COLUMNS, full, piece, True)
 
 
 @gluon.jit
 def _fetch(ring, feed, i, start, C: gl.constexpr):
     stage = _turn(feed, i, C)[0]
     full, slot, loop = ring.full.index(stage), ring.slots.index(stage), feed.loop
-    mbarrier.expect(full, ring.source.block_type.nbytes, pred=i < loop.end)
-    head, start = split_heads(feed, start, C)
-    _copy(ring.source, feed.batch, head, start, full, slot, i < loop.summary)
-    if C.summaries:
-        wanted = (i >= loop.summary) & (i < loop.end)
-        _copy(ring.summaries, feed.batch, head, (i - loop.summary) * C.tile, full, slot, wanted)
+    mbarrier.expect(full, C.tile * C.width * ring.source.dtype.primitive_bitwidth // 8, pred=i < loop.end)
+    if C.gathered > 1:  # so many copies that branches cost less than predicates
+        if i < loop.summary:
+            _gather(ring, feed, stage, start, full, C)
+        elif i < loop.end - C.sloped:
+            _copy(ring.summaries, feed.batch, feed.head, (i - loop.summary) * C.tile, 0, full, slot, True)
+        elif i < loop.end:  # the keys' ring keeps in step with a tile that nobody reads
+            _copy(ring.slope, feed.batch, feed.head, 0, 0, full, slot, True)
+    else:
+        head, start = split_heads(feed, start, C)
+        _copy(ring.source, feed.batch, head, start, 0, full, slot, i < loop.summary)
+        if C.summaries:
+            wanted = (i >= loop.summary) & (i < loop.end)
+            _copy(ring.summaries, feed.batch, head, (i - loop.summary) * C.tile, 0, full, slot, wanted)
 
 
 @gluon.jit

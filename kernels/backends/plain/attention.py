@@ -1,7 +1,8 @@
 """Block-sparse attention in PyTorch. It gathers each query block's kept keys, so dropped blocks cost nothing."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -9,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...private import cpu_flash_attention
-from ...spec.pattern import PARTIAL, SUMMARY, SUMMARY_TOKENS, WHOLE, cdiv, to_slots, to_tokens
+from ...spec.pattern import PARTIAL, SUMMARY, WHOLE, cdiv, to_slots, to_tokens
 from ...spec.problem import Problem
 from .quantize import round_keys, round_queries
+from .rows import attend_exact_rows
 
 LOGITS_AT_ONCE = 2**19  # about a core's cache
 FUSED_LOGITS_AT_ONCE = 2**22  # these are never stored, so only the gathered keys count
@@ -26,6 +28,10 @@ class _Rows(NamedTuple):
     k: Tensor
     v: Tensor
     logits: Tensor  # or only what to add to them: see `_row_groups`
+    kept: int  # keys ahead of the summary keys
+
+    def keys(self, part: slice) -> "_Rows":
+        return self._replace(k=self.k[:, part], v=self.v[:, part], logits=self.logits[..., part])
 
 
 def _as_blocks(x: Tensor, size: int, fill: float = 0) -> Tensor:
@@ -85,11 +91,11 @@ def _row_groups(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_R
             unused = (kinds[:, shortest:] == 0).repeat_interleave(block_k, 1)[:, None]
             logits[..., shortest * block_k : width * block_k].masked_fill_(unused, -torch.inf)
         if summary_blocks:
-            stands_in = (states == SUMMARY).repeat_interleave(block_k // SUMMARY_TOKENS, 1)
+            stands_in = (states == SUMMARY).repeat_interleave(block_k // problem.summary_tokens, 1)
             stands_in = F.pad(stands_in, (0, summary_blocks * block_k - stands_in.shape[1]))
-            boost = logits.new_full((), math.log(SUMMARY_TOKENS))
+            boost = logits.new_full((), math.log(problem.summary_tokens))
             logits[..., width * block_k :] += boost.where(stands_in, -torch.inf)[:, None]
-        yield _Rows(rows, entries, q[rows], k, v, logits)
+        yield _Rows(rows, entries, q[rows], k, v, logits, width * block_k)
 
 
 def _softmax(part: _Rows) -> tuple[Tensor, Tensor]:
@@ -102,10 +108,24 @@ def _softmax(part: _Rows) -> tuple[Tensor, Tensor]:
 def _fused_softmax(part: _Rows, scale: float) -> tuple[Tensor, Tensor]:
     """The same through PyTorch's own CPU kernel, which keeps the logits in the cache."""
     # It reads each row as contiguous, and does not check.
-    q, k, v, bias = (x.contiguous()[:, None] for x in (part.q, part.k, part.v, part.logits))
+    q, k, v, bias = (x[:, None] for x in (part.q.contiguous(), part.k, part.v, part.logits.contiguous()))
     out, lse = cpu_flash_attention(q, k, v, bias, scale)
     has_keys = (part.logits > -torch.inf).any(2, keepdim=True)
     return out[:, 0].where(has_keys, 0), lse.mT.where(has_keys, -torch.inf)
+
+
+def _with_slope(
+    problem: Problem, slope: Tensor, part: _Rows, softmax: Callable[[_Rows], tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """The kept keys and the summary keys apart, because the slope adds to the latter's mean value."""
+    (kept, kept_lse), (rest, rest_lse) = (
+        softmax(part.keys(slice(part.kept))),
+        softmax(part.keys(slice(part.kept, None))),
+    )
+    key_heads = part.rows // (problem.blocks.shape[2] * problem.group)
+    rest = rest.baddbmm_(part.q, slope.flatten(0, 1)[key_heads].to(rest.dtype))
+    share = (rest_lse - kept_lse).sigmoid()
+    return kept.lerp(rest, share).where(share > 0, kept), kept_lse.logaddexp(rest_lse)
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
@@ -115,12 +135,16 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     outs, lses = out.new_empty(*shape, out.shape[3]), lse.new_empty(*shape, 1)
     mask, is_plain = problem.mask, q.is_cpu and not problem.precision.quantizes and q.shape[3] == out.shape[3]
     fused = is_plain and not mask.depends_on_query and mask.floor is None
+    softmax = functools.partial(_fused_softmax, scale=problem.scale) if fused else _softmax
     for part in _row_groups(problem, q, fused):
-        rows, log_totals = _fused_softmax(part, problem.scale) if fused else _softmax(part)
+        rows, log_totals = (
+            softmax(part) if problem.slope is None else _with_slope(problem, problem.slope, part, softmax)
+        )
         outs[part.rows], lses[part.rows] = rows.to(out.dtype), log_totals.to(lse.dtype)
     for target, rows in ((out, outs), (lse[..., None], lses)):
         rows = rows.view(*q.shape[:2], -1, rows.shape[2])[:, :, : q.shape[2]]
         target.copy_(rows if problem.q_order is None else to_tokens(rows, problem.q_order, out.shape[2]))
+    attend_exact_rows(problem, out, lse)
 
 
 def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: Tensor) -> list[Tensor]:
@@ -145,7 +169,7 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
     dk, dv = dk.flatten(2, 3), dv.flatten(2, 3)
     gradients = [dq.flatten(2, 3)[:, :, : problem.q.shape[2]], dk[:, :, :n_k], dv[:, :, :n_k]]
     if problem.summaries:
-        gradients += [x.narrow(2, cdiv(n_k, block_k) * block_k, n_k // SUMMARY_TOKENS) for x in (dk, dv)]
+        gradients += [x.narrow(2, cdiv(n_k, block_k) * block_k, n_k // problem.summary_tokens) for x in (dk, dv)]
     return gradients
 
 

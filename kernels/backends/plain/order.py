@@ -1,37 +1,20 @@
-"""Orders tokens by content: describes each by 16 numbers, then halves every run along its main direction."""
+"""Orders tokens by content: describes each by a few numbers, then halves every run along its main direction."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec.pattern import cdiv
-from ...spec.planning import DIRECTIONS, GOLDEN, SAMPLES, SPLIT_ROUNDS, SUB_BLOCK, SUBSPACE_ROUNDS, WINDOW
+from ...spec.planning import SPLIT_ROUNDS, SUB_BLOCK, WINDOW, Description, Statistics
+from .features import describe_tokens
+from .sample import zero_if_not_finite
 
 
-def scatter(i: Tensor) -> Tensor:
-    """Numbers in [0, 65536) that cover it evenly for any run of `i`, and follow no grid's period."""
-    return i * GOLDEN % 65536
-
-
-def zero_if_not_finite(x: Tensor) -> Tensor:
-    return x.nan_to_num(0, 0, 0)
-
-
-def sample(x: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """A fixed sample of each head's real tokens in fp32, as its mean and the rows less that mean."""
-    tokens = scatter(torch.arange(SAMPLES, device=x.device)) * x.shape[2] // 65536
-    rows = zero_if_not_finite(x[:, :, tokens].float())
-    weights = torch.ones_like(rows[..., :1]) if real is None else real[:, :, tokens, None].float()
-    mean = (rows * weights).sum(2, keepdim=True) / weights.sum(2, keepdim=True).clamp(min=1)
-    return mean, (rows - mean) * weights
-
-
-def content_order(q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | None, roles: str) -> Tensor:
-    """An int32 permutation (batch, key heads, tokens) that brings together tokens that act alike.
-
-    `roles` says what the tokens are: "q", "k", or "qk" for both at once. `classes` sorts before content does.
-    """
-    features = _describe_tokens(q, k, real, roles)
+def content_order(
+    q: Tensor, k: Tensor, statistics: Statistics, real: Tensor | None, classes: Tensor | None, description: Description
+) -> Tensor:
+    """`classes` sorts before content does."""
+    features = describe_tokens(q, k, statistics, real, description)
     batch, heads, length, _ = features.shape
     order = torch.arange(length, device=k.device).repeat(batch, heads, 1)
     windows = cdiv(length, WINDOW)
@@ -46,31 +29,6 @@ def content_order(q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | N
     for bounds, width in zip(levels, widths):
         order = _sort_runs(features, classes, order, bounds.clamp(max=length), width)
     return order.int()
-
-
-def _describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, roles: str) -> Tensor:
-    group = q.shape[1] // k.shape[1]
-    real_queries = real if roles == "qk" else None
-    key_mean, keys = sample(k, real)
-    features = []
-    if "k" in roles:  # softmax ignores the mean key but not the mean query, so the queries are not centred here
-        members = [sample(q[:, member::group], real_queries) for member in range(group)]
-        queries = torch.cat([(mean + rows)[:, :, i::group] for i, (mean, rows) in enumerate(members)], 2)
-        as_key = (k.float() - key_mean) @ _directions(keys, queries)
-        features.append(as_key if real is None else as_key.where(real[..., None], 0))
-    if "q" in roles:
-        query_mean, queries = sample(q[:, ::group], real_queries)
-        features.append((q[:, ::group].float() - query_mean) @ _directions(queries, keys))
-    return zero_if_not_finite(torch.cat(features, 3))
-
-
-def _directions(own: Tensor, other: Tensor) -> Tensor:
-    """Subspace iteration on the sampled logits: distances along the result are distances between logits."""
-    entries = torch.arange(own.shape[3] * DIRECTIONS, device=own.device).view(-1, DIRECTIONS)
-    w = scatter(entries * entries % 65521).float() / 65536 - 0.5
-    for _ in range(SUBSPACE_ROUNDS):
-        w = other.mT @ torch.linalg.qr(other @ F.normalize(own.mT @ (own @ w), dim=-2)).Q * SAMPLES**-0.5
-    return w
 
 
 def _sort_runs(features: Tensor, classes: Tensor | None, order: Tensor, bounds: Tensor, width: int) -> Tensor:

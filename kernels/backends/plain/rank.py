@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ...spec import planning
-from ...spec.pattern import PARTIAL, SKIP, SUMMARY, cdiv, per_block
+from ...spec.pattern import PARTIAL, SKIP, SUMMARY, cdiv, for_heads, per_block
 from ...spec.planning import RANKS, SUB_BLOCK, Pins, Pooled, Ranking
-from .order import scatter
+from .sample import scatter
 
 ROWS_AT_ONCE = 32  # query blocks; it bounds the workspace
 
@@ -20,12 +20,9 @@ def rank_blocks(
     batch, heads, q_subs, _ = query_means.shape
     per_q, per_k = (size // SUB_BLOCK for size in block_size)
     states = states.expand(batch, heads, cdiv(q_subs, per_q), -1)
-
-    def for_heads(x: Tensor) -> Tensor:
-        return x.repeat_interleave(heads // x.shape[1], 1)
-
-    means, pinned_keys = for_heads(keys.means), for_heads(pins.keys)
-    bias, weights = for_heads(keys.log_masses) * math.log(2), for_heads(keys.log_stakes - keys.log_masses).exp2()
+    means, pinned_keys = for_heads(keys.means, heads), for_heads(pins.keys, heads)
+    bias = for_heads(keys.log_masses, heads) * math.log(2)
+    weights = for_heads(keys.log_stakes - keys.log_masses, heads).exp2()
     ranks = torch.empty_like(states, memory_format=torch.contiguous_format)
     histogram = states.new_zeros(batch, heads, RANKS, dtype=torch.int64)
     columns = torch.arange(states.shape[3], device=states.device)
@@ -36,18 +33,19 @@ def rank_blocks(
         hidden = (state == SKIP).repeat_interleave(per_q, 2).repeat_interleave(per_k, 3)
         mass = logits.masked_fill_(hidden[:, :, : logits.shape[2], : logits.shape[3]], -torch.inf).softmax(3)
         score = mass.mul_(weights[:, :, None]).nan_to_num_(0)
-        score = per_block(per_block(score, per_k, 3, torch.sum).square(), per_q, 2, torch.sum).sqrt()  # rows add as L2
-        rank = (score.log2() * planning.RANKS_PER_OCTAVE + planning.RANK_OF_ONE).clamp(1, RANKS - 2).long()
+        square = per_block(per_block(score, per_k, 3, torch.sum).square(), per_q, 2, torch.sum)  # rows add as L2
+        rank = ((square.view(torch.int32) >> planning.RANK_SHIFT) - planning.RANK_OFFSET).clamp(1, RANKS - 2).long()
 
         pin = (state == PARTIAL) | pinned_keys[:, :, None]
         if pins.queries is not None:
-            pin |= for_heads(pins.queries)[:, :, rows, None]
+            pin |= for_heads(pins.queries, heads)[:, :, rows, None]
+        row = torch.arange(first, first + state.shape[2], device=states.device)[:, None]
         if pins.band:
-            row = torch.arange(first, first + state.shape[2], device=states.device)[:, None]
-            behind = row * per_q // max(per_q, per_k) - columns * per_k // max(per_q, per_k)
+            behind = row * per_q // max(per_q, per_k) + pins.lag - columns * per_k // max(per_q, per_k)
             pin |= (behind >= 0) & (behind < pins.band)
         ranks[:, :, rows] = rank.masked_fill_(pin, RANKS - 1).masked_fill_(state == SKIP, 0)
-        histogram.scatter_add_(2, rank.flatten(2), (rank > 0).long().flatten(2))
+        counted = (rank > 0) & ((row + columns) % planning.counted_every(ranks) == 0)
+        histogram.scatter_add_(2, rank.flatten(2), counted.long().flatten(2))
     return Ranking(ranks, histogram.int())
 
 

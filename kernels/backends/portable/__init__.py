@@ -1,12 +1,14 @@
 """Triton kernels for every card. `plain` holds a PyTorch twin of each planning stage, under the same name."""
 
 from ..base import Backend
-from ..common import lists
-from . import backward, forward, means, order, pool, probe, rank, token_scores
+from ..common import lists, sample
+from . import backward, forward, means, order, pool, probe, rank, rows, slope, token_scores, trial
 
 
 class _Planner:
-    content_order = staticmethod(order.content_order)
+    sample_statistics = staticmethod(sample.sample_statistics)
+    content_order, choose_order = staticmethod(order.content_order), staticmethod(trial.choose_order)
+    pick_rows, fit_slope = staticmethod(rows.pick_rows), staticmethod(slope.fit_slope)
     pool_queries, pool_keys = staticmethod(pool.pool_queries), staticmethod(pool.pool_keys)
     rank_blocks, keep_best = staticmethod(rank.rank_blocks), staticmethod(rank.keep_best)
     choose_share = staticmethod(probe.choose_share)

@@ -32,7 +32,7 @@ from ..common.tiles import (
     store_rows,
     strided,
 )
-from .forward import head_sizes, key_arguments, load_keys
+from .forward import key_arguments, load_keys
 
 
 @Kernel
@@ -88,7 +88,9 @@ def sparse_attn_backward_dq(
         first, end = tiles_of(loop, kind)
         for i in range(first, end):
             columns = tile_start(loop, i, kind, BLOCK_K, STREAMED) + tl.arange(0, STREAMED)
-            k, v = load_keys(keys, summaries, b, h // group, columns, n_k, dims, value_dims, DIM, VALUE_DIM, kind)
+            k, v = load_keys(
+                keys, summaries, b, h // group, columns, n_k, dims, value_dims, DIM, VALUE_DIM, kind, BLOCK_K
+            )
             s = tl.dot(queries, k.T)
             if kind == PARTIAL:
                 s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale)
@@ -155,11 +157,11 @@ def inverted_lists(problem: Problem, blocks: Tensor) -> Lists:
 
 def query_gradient(problem: Problem, d_out: Tensor, stats: Tensor) -> Tensor:
     batch, heads, n_q, _ = problem.q.shape
-    sizes = head_sizes(problem)
+    sizes = problem.head_sizes
     settings = launch_settings(max(sizes))
     dq = torch.empty_like(problem.q)
     sparse_attn_backward_dq[batch * heads * cdiv(n_q, settings["HELD"])](
-        *map(strided, (problem.q, d_out, stats)), *key_arguments(problem, prepare_keys(problem))[:2],
+        *map(strided, (problem.q, d_out, stats)), *key_arguments(problem, prepare_keys(problem)),
         mask_arguments(problem.mask), problem.blocks, build_lists(problem.blocks), strided(dq), problem.scale,
         heads, problem.group, n_q, problem.k.shape[2], *sizes, *problem.block_size, **settings,
     )  # fmt: skip
@@ -174,7 +176,7 @@ def key_gradients(problem: Problem, d_out: Tensor, stats: Tensor, of_summaries: 
         columns = cdiv(k.shape[2], problem.block_size[1])
         blocks = blocks.new_full((*blocks.shape[:3], columns), pattern.WHOLE)
     batch, key_heads, length, _ = k.shape
-    sizes = head_sizes(problem)
+    sizes = problem.head_sizes
     settings = launch_settings(max(sizes))
     dk, dv = torch.empty_like(k, dtype=dtype), torch.empty_like(v, dtype=dtype)
     sparse_attn_backward_dkv[batch * key_heads * cdiv(length, settings["HELD"])](

@@ -5,14 +5,13 @@ import triton.language as tl
 
 from ...spec import planning
 from ..common.tiles import address
-from .features import FEATURES
 
 SPLIT_ROUNDS = tl.constexpr(planning.SPLIT_ROUNDS)
 BINS = tl.constexpr(64)  # places along a direction, for each class of token; tokens in one bin keep their order
 
 
 @triton.jit
-def load_features(features, tokens, WARPS: tl.constexpr = 1):
+def load_features(features, tokens, FEATURES: tl.constexpr, WARPS: tl.constexpr = 1):
     """(groups, tokens) to (groups, tokens, FEATURES).
 
     Triton spreads a load's first axes over a warp. Shaped like this, a group stays in one warp, and so do its sums.
@@ -21,10 +20,17 @@ def load_features(features, tokens, WARPS: tl.constexpr = 1):
     if WARPS == 1:
         y = tl.load(features + tokens[:, :, None] * FEATURES + tl.arange(0, FEATURES))
     else:
-        spread = tokens.reshape(WARPS, GROUPS // WARPS, tokens.shape[1] // WARPS, WARPS).permute(1, 3, 0, 2)
+        spread = tokens.reshape(WARPS, GROUPS // WARPS, tokens.shape[1] // 2, 2).permute(1, 3, 0, 2)
         y = tl.load(features + spread[:, :, :, :, None] * FEATURES + tl.arange(0, FEATURES))
         y = y.permute(2, 0, 3, 1, 4).reshape(GROUPS, tokens.shape[1], FEATURES)
     return y.to(tl.float32)
+
+
+@triton.jit
+def _over_pairs(x, APART: tl.constexpr, MAXIMUM: tl.constexpr):
+    pairs = x.reshape(x.shape[0] // (2 * APART), 2, APART, x.shape[1])
+    merged = tl.max(pairs, 1, keep_dims=True) if MAXIMUM else tl.sum(pairs, 1, keep_dims=True)
+    return merged.broadcast_to(pairs.shape).reshape(x.shape)
 
 
 @triton.jit
@@ -33,10 +39,10 @@ def over_run(x, span, MAXIMUM: tl.constexpr = False):
     GROUPS: tl.constexpr = x.shape[0]
     for bit in tl.static_range(4):
         if (1 << bit) < GROUPS:
-            if (1 << bit) < span:
-                pairs = x.reshape(GROUPS >> (bit + 1), 2, 1 << bit, x.shape[1])
-                merged = tl.max(pairs, 1, keep_dims=True) if MAXIMUM else tl.sum(pairs, 1, keep_dims=True)
-                x = merged.broadcast_to(pairs.shape).reshape(x.shape)
+            if x.shape[1] == 1:  # with no branch, across which Triton 3.9 misplaces a column's layout conversions
+                x = tl.where((1 << bit) < span, _over_pairs(x, 1 << bit, MAXIMUM), x)
+            elif (1 << bit) < span:
+                x = _over_pairs(x, 1 << bit, MAXIMUM)
     return x
 
 

@@ -1,4 +1,4 @@
-"""Orders tokens by content: describes each by 16 numbers, then halves every run along its main direction."""
+"""Orders tokens by content: describes each by a few numbers, then halves every run along its main direction."""
 
 import torch
 import triton
@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ...spec import planning
 from ...spec.pattern import cdiv
+from ...spec.planning import Description, Statistics
 from ..common.launch import Kernel
-from ..common.sample import scatter
+from ..common.sample import scattered
 from ..common.tiles import place, strided
-from .features import FEATURES, describe_tokens
+from .features import describe_tokens
 from .halving import (
     BINS,
     destinations,
@@ -28,20 +29,20 @@ SAMPLE = tl.constexpr(256)  # tokens of a long run that set its direction
 MOST_PARTS = tl.constexpr(32)  # of one run
 BUSY_PROGRAMS = 1024  # runs are shared among parts until a level has about this many
 TILE, MOVE = tl.constexpr(512), tl.constexpr(1024)  # tokens binned, and moved, at once
-WINDOW_WARPS = tl.constexpr(2)
 
 
 @triton.jit
-def _bin_part(features, classes, source, bins, histogram, b, h, size, start, end, ALL_BINS: tl.constexpr):
+def _bin_part(features, classes, source, bins, histogram, b, h, size, start, end, ALL_BINS: tl.constexpr,
+              FEATURES: tl.constexpr):  # fmt: skip
     """Every part of a run works out the same direction, which is quicker than waiting for one that does."""
-    sample = scatter(tl.arange(0, SAMPLE))[None, :] * size // 65536
-    y = load_features(features, tl.load(source + sample))
+    sample = scattered(tl.arange(0, SAMPLE), size)[None, :]
+    y = load_features(features, tl.load(source + sample), FEATURES)
     mean, direction, _ = main_direction(y, sample >= 0, SAMPLE, 1)
     counts = tl.zeros([ALL_BINS], tl.int32)
     for offset in tl.range(start, end, TILE, num_stages=3):
         positions = offset + tl.arange(0, TILE)[None, :]
         tokens = tl.load(source + positions, mask=positions < end, other=0)
-        along = tl.sum((load_features(features, tokens) - mean[:, None, :]) * direction[:, None, :], 2)
+        along = tl.sum((load_features(features, tokens, FEATURES) - mean[:, None, :]) * direction[:, None, :], 2)
         found = to_bins(along, classes, b, h, tokens, positions < end)
         tl.store(bins + positions, found, mask=positions < end)
         counts += tl.histogram(found.reshape(TILE), ALL_BINS)
@@ -74,7 +75,7 @@ def _wait(counter, count):
 @Kernel
 @triton.jit(do_not_specialize=["all_heads", "heads", "length", "levels", "spread"])
 def sparse_attn_split_runs(features, classes, orders, bins, histograms, progress, all_heads, heads, length, levels,
-                           spread):  # fmt: skip
+                           spread, FEATURES: tl.constexpr):  # fmt: skip
     """The tree above the windows. Each level has at least `spread` parts, and two programs for each part.
 
     One sorts the part's tokens into bins, once the parent run is cut. The other moves them, once the whole run is
@@ -107,14 +108,14 @@ def sparse_attn_split_runs(features, classes, orders, bins, histograms, progress
         if level > 0:
             _wait(done + node // 2, 2 * tl.maximum(spread >> (level - 1), 1))
         _bin_part(features + head * length * FEATURES, classes, source, bins + offset, histograms + part * ALL_BINS,
-                  head // heads, head % heads, size, start, end, ALL_BINS)  # fmt: skip
+                  head // heads, head % heads, size, start, end, ALL_BINS, FEATURES)  # fmt: skip
     tl.debug_barrier()
     tl.atomic_add(done + node, 1, sem="release")
 
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "length"])
-def sparse_attn_split_windows(features, classes, order, heads, length):
+def sparse_attn_split_windows(features, classes, order, heads, length, FEATURES: tl.constexpr, WARPS: tl.constexpr):
     """The rest of the tree, in place: a program halves one window again and again, down to sub-blocks.
 
     Every level has the same shape, in groups of the last level's length, so that the levels can be one loop.
@@ -130,7 +131,7 @@ def sparse_attn_split_windows(features, classes, order, heads, length):
         starts, half = (groups & -span) * GROUP, span * (GROUP // 2)
         tokens = tl.load(order + slots, mask=slots < size, other=0)
         count = tl.minimum(tl.maximum(size - starts, 1), 2 * half).to(tl.float32)
-        along = main_direction(load_features(features, tokens, WINDOW_WARPS), slots < size, count, span)[2]
+        along = main_direction(load_features(features, tokens, FEATURES, WARPS), slots < size, count, span)[2]
         bins = to_bins(along, classes, b, h, tokens, slots < size)
 
         # The largest cut with at most half the run under it, two bits at a time. One sum holds three counts.
@@ -151,13 +152,15 @@ def sparse_attn_split_windows(features, classes, order, heads, length):
         tl.debug_barrier()
 
 
-def content_order(q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | None, roles: str) -> Tensor:
+def content_order(
+    q: Tensor, k: Tensor, statistics: Statistics, real: Tensor | None, classes: Tensor | None, description: Description
+) -> Tensor:
     batch, heads = k.shape[:2]
-    length = (k if "k" in roles else q).shape[2]
+    length, size = (k if "k" in description.roles else q).shape[2], 2 * description.directions
     windows, classes_argument = cdiv(length, planning.WINDOW), strided(classes)
     levels = (windows - 1).bit_length()
     orders = k.new_empty(2, batch, heads, length, dtype=torch.int32)  # each level reads one and writes the other
-    features, order = describe_tokens(q, k, real, roles, orders), orders[levels % 2]
+    features, order = describe_tokens(q, k, statistics, real, description, orders), orders[levels % 2]
     if levels:
         spread = min(MOST_PARTS.value, 2 ** (levels - 1), 1 << (BUSY_PROGRAMS // (2 * batch * heads)).bit_length())
         parts = batch * heads * sum(max(spread, 2**level) for level in range(levels))
@@ -165,9 +168,10 @@ def content_order(q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | N
         histograms = order.new_empty(parts, BINS.value * (1 if classes is None else 4))
         progress = order.new_zeros(1 + (batch * heads << levels))
         sparse_attn_split_runs[2 * parts](
-            features, classes_argument, orders, bins, histograms, progress, batch * heads, heads, length, levels, spread
-        )
+            features, classes_argument, orders, bins, histograms, progress, batch * heads, heads, length, levels,
+            spread, size, num_warps=size // 4,
+        )  # fmt: skip
     sparse_attn_split_windows[batch * heads * windows](
-        features, classes_argument, order, heads, length, num_warps=WINDOW_WARPS.value
+        features, classes_argument, order, heads, length, size, size // 8, num_warps=size // 8
     )
     return order

@@ -1,6 +1,6 @@
 """Measures, on a few exactly computed rows, the error that each density would leave.
 
-A summary key weighs each of its 64 values by the exponential of their mean logit. So one pass can store what
+A summary key weighs each of its values by the exponential of their mean logit. So one pass can store what
 every block would lose by being summarised, and the error of any pattern is then a sum over its dropped blocks.
 """
 
@@ -17,7 +17,6 @@ from ...spec.planning import Ranking
 from ...spec.problem import Problem
 from ..common.launch import Kernel
 from ..common.lists import SUMMARY_TOKENS
-from ..common.sample import scatter
 from ..common.tiles import (
     LOG2E,
     NO_MAXIMUM,
@@ -30,7 +29,7 @@ from ..common.tiles import (
     strided,
     tokens_in,
 )
-from .forward import head_sizes
+from .forward import add_slope
 from .rank import RANKS, fine_ranks, thresholds
 
 PROBES = tl.constexpr(planning.PROBES)
@@ -42,8 +41,13 @@ CHUNK = tl.constexpr(64)
 
 
 @triton.jit
-def _probe_rows(probes, n_q):
-    return ((probes * 65536 + scatter(probes + 1)) * n_q // (PROBES * 65536)).to(tl.int32)
+def _folded(x, probes, FOLD: tl.constexpr):
+    """Adds every FOLD channels into one. The signs differ between probes, so that over them the cross terms cancel."""
+    if FOLD > 1:
+        bits = probes[:, None] & tl.arange(0, FOLD)[None, :]
+        signs = 1.0 - 2 * ((bits ^ bits >> 1) & 1)
+        x = tl.sum(x.reshape(x.shape[0], FOLD, x.shape[1] // FOLD) * signs[:, :, None], 1)
+    return x
 
 
 @triton.jit
@@ -54,41 +58,52 @@ def _share(level):
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "shard_size"])
 def sparse_attn_probe_blocks(
-    q, q_order, k, v, mask, losses, loss_weights, sums, sum_weights, scale, heads, group, n_q, n_k, shard_size,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
+    q, q_order, k, v, slope, mask, probe_slots, losses, loss_weights, sums, sum_weights, scale, heads, group, n_q, n_k,
+    shard_size, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    BLOCK_K: tl.constexpr, ROWS: tl.constexpr, FOLD: tl.constexpr,
 ):  # fmt: skip
     """Each `*_weights` entry is a total weight, and the base-2 logit that it and its vector are relative to."""
     blocks = tl.cdiv(n_k, BLOCK_K)
     shards = tl.cdiv(blocks, shard_size)
     part, b, h = place(shards * (PROBES // ROWS), heads)
     shard, probes = part // (PROBES // ROWS), part % (PROBES // ROWS) * ROWS + tl.arange(0, ROWS)
-    rows, records = _probe_rows(probes, n_q), (b * heads + h) * PROBES + probes
-    dims, value_dims = tl.arange(0, WIDTH), tl.arange(0, VALUE_WIDTH)
-    queries = load_rows(q, b, h, tokens_in(q_order, b, h // group, rows, n_q), None, dims, DIM)
+    records = (b * heads + h) * PROBES + probes
+    rows, dims, value_dims = tl.load(probe_slots + records), tl.arange(0, WIDTH), tl.arange(0, VALUE_WIDTH)
+    tokens, folded_dims = tokens_in(q_order, b, h // group, rows, n_q), tl.arange(0, VALUE_WIDTH // FOLD)[None, :]
+    queries = load_rows(q, b, h, tokens, None, dims, DIM)
 
     top, total = tl.full([ROWS], NO_MAXIMUM, tl.float32), tl.zeros([ROWS], tl.float32)
     unit, acc = total + scale * LOG2E, tl.zeros([ROWS, VALUE_WIDTH], tl.float32)
     loss, lost_weight = acc, total
-    SPLIT: tl.constexpr = BLOCK_K // SUMMARY_TOKENS
+    TOKENS: tl.constexpr = min(BLOCK_K, SUMMARY_TOKENS)
+    SPLIT: tl.constexpr = BLOCK_K // TOKENS
+    if slope is not None:
+        tilt = add_slope(acc, q, slope, b, h, h // group, tokens, 1.0, DIM, VALUE_DIM)
+        tilt = _folded(tilt, probes, FOLD) * TOKENS
     for tile in range(shard * shard_size * SPLIT, tl.minimum((shard + 1) * shard_size, blocks) * SPLIT):
-        columns = tile * SUMMARY_TOKENS + tl.arange(0, SUMMARY_TOKENS)
+        columns = tile * TOKENS + tl.arange(0, TOKENS)
         s = tl.dot(queries, load_rows(k, b, h // group, columns, columns < n_k, dims, DIM).T)
         s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale)
         p, decay, top, total = online_softmax(s, top, total, unit)
-        gap = p - tl.exp2(tl.sum(s, 1) * (unit / SUMMARY_TOKENS) - top)[:, None]
-        values = load_rows(v, b, h // group, columns, columns < n_k, value_dims, VALUE_DIM)
+        stand_in = tl.exp2(tl.sum(s, 1) * (unit / TOKENS) - top)[:, None]
+        values, gap = load_rows(v, b, h // group, columns, columns < n_k, value_dims, VALUE_DIM), p - stand_in
         acc = tl.dot(p.to(values.dtype), values, acc * decay[:, None])
         block = tile // SPLIT
-        decay = tl.where(tile == block * SPLIT, 0, decay)  # a new block starts its own loss
-        loss = tl.dot(gap.to(values.dtype), values, loss * decay[:, None])
-        lost_weight = lost_weight * decay + tl.sum(gap, 1)
+        if SPLIT == 1:
+            lost, lost_weight = tl.dot(gap.to(values.dtype), values), tl.sum(gap, 1)
+        else:
+            decay = tl.where(tile == block * SPLIT, 0, decay)  # a new block starts its own loss
+            loss = tl.dot(gap.to(values.dtype), values, loss * decay[:, None])
+            lost, lost_weight = loss, lost_weight * decay + tl.sum(gap, 1)
+        lost = _folded(lost, probes, FOLD)
+        if slope is not None:
+            lost -= stand_in * tilt
         record, complete = records * blocks + block, tile + 1 == (block + 1) * SPLIT
-        tl.store(losses + record[:, None] * VALUE_WIDTH + value_dims[None, :], loss, mask=complete)
+        tl.store(losses + record[:, None] * folded_dims.shape[1] + folded_dims, lost, mask=complete)
         tl.store(loss_weights + 2 * record, lost_weight, mask=complete)
         tl.store(loss_weights + 2 * record + 1, top, mask=complete)
     record = records * shards + shard
-    tl.store(sums + record[:, None] * VALUE_WIDTH + value_dims[None, :], acc)
+    tl.store(sums + record[:, None] * folded_dims.shape[1] + folded_dims, _folded(acc, probes, FOLD))
     tl.store(sum_weights + 2 * record, total)
     tl.store(sum_weights + 2 * record + 1, top)
 
@@ -103,9 +118,9 @@ def _load_records(vectors, weights, first, start, count, dims, COUNT: tl.constex
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "n_q", "blocks", "shards"])
-def sparse_attn_probe_errors(ranks, histogram, losses, loss_weights, sums, sum_weights, errors, norms,
+def sparse_attn_probe_errors(ranks, histogram, probe_slots, losses, loss_weights, sums, sum_weights, errors, norms,
                              heads, n_q, blocks, shards, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr):  # fmt: skip
-    probe, b, h = place(PROBES, heads)
+    _, b, h = place(PROBES, heads)
     record, dims = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     top, total, exact = tl.full([], NO_MAXIMUM, tl.float32), 0.0, tl.zeros([WIDTH], tl.float32)
     for start in range(0, shards, 16):
@@ -119,7 +134,7 @@ def sparse_attn_probe_errors(ranks, histogram, losses, loss_weights, sums, sum_w
 
     levels = tl.arange(0, LEVELS)
     limits = thresholds(histogram + (b * heads + h) * RANKS, _share(levels))
-    row = _probe_rows(probe, n_q) // BLOCK_Q
+    row = tl.load(probe_slots + record) // BLOCK_Q
     ranks += ((b * heads + h) * tl.cdiv(n_q, BLOCK_Q) + row) * blocks
     loss, lost_weight = tl.zeros([LEVELS, WIDTH], tl.float32), tl.zeros([LEVELS], tl.float32)
     for start in range(0, blocks, CHUNK):
@@ -140,40 +155,49 @@ def sparse_attn_probe_errors(ranks, histogram, losses, loss_weights, sums, sum_w
 
 @Kernel
 @triton.jit(do_not_specialize=["heads"])
-def sparse_attn_choose(errors, norms, chosen, estimates, target, heads):
+def sparse_attn_choose(errors, norms, chosen, target, heads):
     _, b, h = place(1, heads)
     records, levels = (b * heads + h) * PROBES + tl.arange(0, PROBES), tl.arange(0, LEVELS)
     squares = tl.load(errors + records[:, None] * LEVELS + levels[None, :]) / (
         tl.sum(tl.load(norms + records), 0) + 1e-30
     )
-    error, deviations = tl.sqrt(tl.sum(squares, 0)), squares - tl.sum(squares, 0)[None, :] / PROBES
+    deviations = squares - tl.sum(squares, 0)[None, :] / PROBES
     bound = tl.sqrt(tl.sum(squares, 0) + CAUTION * tl.sqrt(tl.sum(deviations * deviations, 0)))
     level = tl.minimum(tl.max(tl.where(bound <= target, 0, levels + 1), 0), LEVELS - 1)
     tl.store(chosen + tl.program_id(0), _share(level))
-    tl.store(estimates + tl.program_id(0), tl.sum(tl.where(levels == level, error, 0), 0))
 
 
-def choose_share(problem: Problem, ranking: Ranking, target: float) -> tuple[Tensor, Tensor]:
-    batch, heads, n_q, _ = problem.q.shape
-    sizes, blocks = head_sizes(problem), ranking.ranks.shape[3]
-    shard_size = planning.shard_size(blocks)
-    records, shards, width = batch * heads * planning.PROBES, cdiv(blocks, shard_size), sizes[3]
+def choose_share(problem: Problem, ranking: Ranking, probes: Tensor, target: float) -> Tensor:
+    (batch, heads, n_q, _), n_k, (block_q, block_k) = problem.q.shape, problem.k.shape[2], problem.block_size
+    sizes, blocks, records = problem.head_sizes, ranking.ranks.shape[3], probes.numel()
+    shard_size, fold = planning.shard_size(n_k, block_k), planning.fold(block_k, sizes[3])
+    shards, width = cdiv(blocks, shard_size), sizes[3] // fold
 
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return problem.q.new_empty(shape, dtype=dtype)
 
     losses = empty(records, blocks, width, dtype=scratch_dtype(problem.q))
-    found = (losses, empty(records, blocks, 2), empty(records, shards, width), empty(records, shards, 2))
-    rows, stages = (32, 1) if max(sizes) > 128 else (64, 2) if max(sizes) > 64 else (64, 3)
+    found = (probes, losses, empty(records, blocks, 2), empty(records, shards, width), empty(records, shards, 2))
+    rows, stages = (32, 1) if max(sizes) > 128 else (64, 3 if max(sizes) <= 64 or problem.is_narrow else 2)
     sparse_attn_probe_blocks[records // rows * shards](
-        *map(strided, (problem.q, problem.q_order, problem.k, problem.v)), mask_arguments(problem.mask), *found,
-        problem.scale, heads, problem.group, n_q, problem.k.shape[2], shard_size, *sizes, problem.block_size[1], rows,
+        *map(strided, (problem.q, problem.q_order, problem.k, problem.v, problem.slope)), mask_arguments(problem.mask),
+        *found, problem.scale, heads, problem.group, n_q, n_k, shard_size, *sizes, block_k, rows, fold,
         num_stages=stages,
     )  # fmt: skip
-    errors, norms = empty(records, planning.LEVELS), empty(records)
+    errors, norms, chosen = empty(records, planning.LEVELS), empty(records), empty(batch, heads)
     sparse_attn_probe_errors[records](
-        *ranking, *found, errors, norms, heads, n_q, blocks, shards, width, problem.block_size[0], num_stages=2
+        *ranking,
+        *found,
+        errors,
+        norms,
+        heads,
+        n_q,
+        blocks,
+        shards,
+        width,
+        block_q,
+        num_warps=2 if width <= 32 else 4,
+        num_stages=2,
     )
-    chosen, estimates = empty(batch, heads), empty(batch, heads)
-    sparse_attn_choose[batch * heads](errors, norms, chosen, estimates, target, heads)
-    return chosen, estimates
+    sparse_attn_choose[batch * heads](errors, norms, chosen, target, heads)
+    return chosen

@@ -23,8 +23,7 @@ from ..common.tiles import (
 )
 
 RANKS = tl.constexpr(planning.RANKS)
-RANKS_PER_OCTAVE = tl.constexpr(planning.RANKS_PER_OCTAVE)
-RANK_OF_ONE = tl.constexpr(planning.RANK_OF_ONE)
+RANK_SHIFT, RANK_OFFSET = tl.constexpr(planning.RANK_SHIFT), tl.constexpr(planning.RANK_OFFSET)
 ROW_STEP = tl.constexpr(planning.ROW_STEP)
 TILE = tl.constexpr(64)
 
@@ -43,10 +42,10 @@ def _load_keys(means, logs, b, h, subs, k_subs, WIDTH: tl.constexpr):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "q_subs", "k_subs"])
+@triton.jit(do_not_specialize=["heads", "group", "q_subs", "k_subs", "lag", "uncounted"])
 def sparse_attn_rank(
     query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram, scale,
-    heads, group, q_subs, k_subs, WIDTH: tl.constexpr, PER_Q: tl.constexpr, PER_K: tl.constexpr,
+    heads, group, q_subs, k_subs, lag, uncounted, WIDTH: tl.constexpr, PER_Q: tl.constexpr, PER_K: tl.constexpr,
     BY_ROW: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """One pass finds each query sub-block's softmax total, and a second sums the scores into blocks."""
@@ -73,9 +72,9 @@ def sparse_attn_rank(
         for sub in range(PER_K):  # the same sub-block of 64 blocks, so that a block's sum stays in one thread
             keys, log_stake = _load_keys(means, log_stakes, b, key_head, blocks * PER_K + sub, k_subs, WIDTH)
             scores += tl.exp2(tl.dot(keys, queries.T) * (scale * LOG2E) + log_stake[:, None] - log_total[None, :])
-        score = tl.sqrt(tl.sum((scores * scores).reshape(TILE, TILE // PER_Q, PER_Q), 2))
-        rank = tl.log2(tl.where(score == score, score, 0)) * RANKS_PER_OCTAVE + RANK_OF_ONE
-        rank = tl.minimum(tl.maximum(rank, 1), RANKS - 2).to(tl.int32)
+        square = tl.sum((scores * scores).reshape(TILE, TILE // PER_Q, PER_Q), 2)
+        rank = (tl.where(square == square, square, 0).to(tl.int32, bitcast=True) >> RANK_SHIFT) - RANK_OFFSET
+        rank = tl.minimum(tl.maximum(rank, 1), RANKS - 2)
 
         columns = blocks[:, None]
         state = _load_states(states, b, h, block_rows, columns, row_count, column_count)
@@ -84,12 +83,13 @@ def sparse_attn_rank(
             pin |= flagged(pinned_queries, b, key_head, block_rows, block_rows < row_count)
         if BAND > 0:
             COARSE: tl.constexpr = max(PER_Q, PER_K)
-            behind = block_rows * PER_Q // COARSE - columns * PER_K // COARSE
+            behind = block_rows * PER_Q // COARSE + lag - columns * PER_K // COARSE
             pin |= (behind >= 0) & (behind < BAND)
         rank = tl.where(state == SKIP, 0, tl.where(pin, RANKS - 1, rank))
         places = ((b * heads + h) * row_count + block_rows) * column_count + columns
         tl.store(ranks + places, rank, mask=(block_rows < row_count) & (columns < column_count))
-        tl.atomic_add(histogram + (b * heads + h) * RANKS + rank, 1, mask=rank > 0, sem="relaxed")
+        counted = (rank > 0) & ((block_rows + columns) & uncounted == 0)
+        tl.atomic_add(histogram + (b * heads + h) * RANKS + rank, 1, mask=counted, sem="relaxed")
 
 
 @triton.jit
@@ -104,7 +104,7 @@ def thresholds(histogram, shares):
 
 @triton.jit
 def fine_ranks(ranks, row, columns):
-    return ranks + scatter(row * ROW_STEP + columns) // 64 / 1024
+    return ranks + (scatter(row * ROW_STEP + columns) >> 6).to(tl.float32) * (1 / 1024)
 
 
 @Kernel
@@ -132,8 +132,8 @@ def rank_blocks(
     histogram = states.new_zeros(batch, heads, planning.RANKS, dtype=torch.int32)
     sparse_attn_rank[batch * heads * cdiv(q_subs, TILE.value)](
         *map(strided, (query_means, keys.means, keys.log_masses, keys.log_stakes, states, pins.keys, pins.queries)),
-        ranks, histogram, scale, heads, heads // key_heads, q_subs, k_subs, width, per_q, per_k,
-        states.shape[2] > 1, pins.band, 
+        ranks, histogram, scale, heads, heads // key_heads, q_subs, k_subs,
+        pins.lag, planning.counted_every(ranks) - 1, width, per_q, per_k, states.shape[2] > 1, pins.band,
         KEYS=128 if width <= 64 else 64, num_stages=4 if width <= 64 else 3 if width <= 128 else 1,
     )  # fmt: skip
     return Ranking(ranks, histogram)

@@ -1,0 +1,105 @@
+"""The forward kernels on what only inference uses: key blocks of 32, the slope and exact rows. Patterns are drawn."""
+
+import random
+
+import pytest
+import torch
+from reference import EPSILON, assert_close, attention, causal, error, for_query_heads, summarised_attention
+
+from sparse_compile.kernels.backends.plain.pool import summarise
+from sparse_compile.kernels.runtime import dispatch, forward
+from sparse_compile.kernels.spec.masks import Mask
+from sparse_compile.kernels.spec.pattern import SUMMARY, WHOLE, cdiv
+from sparse_compile.kernels.spec.precision import INT8, NATIVE
+from sparse_compile.kernels.spec.problem import Problem
+
+BLOCK = (128, 32)
+
+
+def drawn(path, n_q, n_k, dim, kind="plain", heads=(2, 1), precision=NATIVE, value_dim=None):
+    """A problem, and what each query may see. Its rows keep from none to all of their blocks."""
+    q, k = path.randn(1, heads[0], n_q, dim), path.randn(1, heads[1], n_k, dim)
+    v = path.randn(1, heads[1], n_k, value_dim or dim)
+    visible = {
+        "plain": None,
+        "causal": causal(n_q, n_k, path.device),
+        "padded": path.put(torch.arange(n_k) < n_k * 0.8)[None, None, None],
+        "holes": path.put((torch.rand(1, 1, n_q, n_k) > 0.5) | (torch.arange(n_k) > 100)),
+    }[kind]
+    mask = Mask(causal=True) if kind == "causal" else Mask(visible)
+    shape = (1, heads[0], cdiv(n_q, 128), cdiv(n_k, 32))
+    states = mask.block_states(n_q, n_k, BLOCK, path.device).expand(shape)
+    dropped = (torch.rand(shape) < torch.rand(*shape[:3], 1) * 1.4 - 0.2).to(path.device) & (states == WHOLE)
+    blocks = states.masked_fill(dropped, SUMMARY).contiguous()
+    problem = Problem(q, k, v, dim**-0.5, mask, blocks, BLOCK, summaries=summarise(k, v, 32), precision=precision)
+    if not mask.depends_on_query:
+        problem.slope = path.randn(1, heads[1], dim, v.shape[3]) * 0.02
+    return problem, visible
+
+
+def solved(problem):
+    out, lse = forward.empty_output(problem.q, problem.v)
+    dispatch.forward(problem, out.fill_(torch.nan), lse)
+    return out, lse
+
+
+def expected(problem, visible):
+    return summarised_attention(
+        problem.q, problem.k, problem.v, problem.blocks, BLOCK, visible=visible, slope=problem.slope
+    )
+
+
+@pytest.mark.parametrize("kind", ["plain", "causal", "padded", "holes"])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_gathered_blocks_and_the_slope(path, kind, dim):
+    problem, visible = drawn(path, *((260, 530) if path.name == "interpreter" else (1500, 4300)), dim, kind)
+    assert_close(solved(problem)[0], expected(problem, visible))
+    if problem.slope is not None:
+        problem.slope, want = None, expected(problem, visible)
+        assert error(solved(problem)[0], want) > 0.1, "the slope must matter here, or nothing tested it"
+        assert_close(solved(problem)[0], expected(problem, visible))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_length_and_head_size(path, seed):
+    pick = random.Random(seed)
+    n_q, n_k, dim = pick.randint(1, 300), pick.randint(129, 400), [24, 40, 72, 128, 200, 64][seed]
+    problem, visible = drawn(path, n_q, n_k, dim, heads=(1, 1), value_dim=48 if seed == 5 else None)
+    assert_close(solved(problem)[0], expected(problem, visible))
+
+
+@pytest.mark.parametrize(("kind", "dim"), [("padded", 128), ("causal", 64)])
+def test_int8_has_a_scale_for_each_gathered_block(path, kind, dim):
+    problem, visible = drawn(path, 260, 530 if path.name == "interpreter" else 4300, dim, kind, precision=INT8)
+    problem.k *= path.put(torch.rand(cdiv(problem.k.shape[2], 32)) + 0.1).repeat_interleave(32)[
+        : problem.k.shape[2], None
+    ]
+    problem.summaries = summarise(problem.k, problem.v, 32)
+    assert 1e-3 < error(solved(problem)[0], expected(problem, visible)) < 0.02
+
+
+@pytest.mark.parametrize("kind", ["causal", "padded"])
+def test_exact_rows_are_dense_and_the_others_untouched(path, kind):
+    problem, visible = drawn(path, 200, 1100, 64, kind)
+    if kind == "padded":
+        problem.q_order = path.put(torch.randperm(200).int()[None, None])
+    before = solved(problem)
+    slots = path.put(torch.stack([torch.randperm(200)[:70], torch.arange(199, 129, -1)]).int()[None])
+    slots[0, 1, 3:] = -1
+    problem.exact_rows = slots
+    out, lse = solved(problem)
+    want, want_lse = attention(problem.q, problem.k, problem.v, visible, return_lse=True)
+    for head in range(2):
+        tokens = slots[0, head][slots[0, head] >= 0].long()
+        tokens = tokens if kind == "causal" else for_query_heads(problem.q_order, out)[0, head, tokens].long()
+        exact = torch.zeros(200, dtype=torch.bool, device=path.device).index_fill(0, tokens, True)
+        assert_close(out[0, head, exact], want[0, head, exact])
+        assert_close(lse[0, head, exact], want_lse[0, head, exact], EPSILON[torch.float32] * 10)
+        assert torch.equal(out[0, head, ~exact], before[0][0, head, ~exact])
+
+
+def test_the_log_sum_exp_counts_each_summary_32_times(path):
+    problem, _ = drawn(path, 130, 512, 64)
+    problem.k = problem.k[:, :, ::32].repeat_interleave(32, 2)  # so that a summary loses nothing
+    problem.summaries = summarise(problem.k, problem.v, 32)
+    assert_close(solved(problem)[1], attention(problem.q, problem.k, problem.v, return_lse=True)[1], 1e-4)
