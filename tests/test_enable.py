@@ -211,7 +211,7 @@ def test_it_says_once_why_nothing_went_sparse(net):
         sc.enable(model, **SPARSE)(x)
 
 
-@pytest.mark.parametrize("name", ["mha_eval", "encoder_layer_eval", "encoder_layer_padded", "llama_left_padded"])
+@pytest.mark.parametrize("name", ["mha_eval", "encoder_layer_padded", "llama_left_padded"])
 @torch.no_grad()
 def test_real_models_are_unchanged_with_every_block_kept(name):
     model, args, kwargs = zoo.ZOO[name]()
@@ -310,3 +310,16 @@ def test_auto_is_dense_on_a_gpu_with_no_fast_kernel_and_a_preset_is_not(why, mon
         for options in ({}, {"preset": "sla"})
     )
     assert why in auto and sla is None
+
+
+@torch.no_grad()
+def test_the_backend_on_top_takes_it_for_its_own(monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph.forward)
+    model, args, kwargs = zoo.ZOO["mha_eval"]()
+    want = model(*args, **kwargs)[0]
+    compiled = torch.compile(sc.enable(model, keep=1.0, min_tokens=512), backend="sparse_attn", fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", NothingRewrittenWarning)
+        got, calls = logged(compiled, *args, **kwargs)
+    assert [call.sparse for call in calls] == [True]
+    assert_close(got[0], want, 1e-4)

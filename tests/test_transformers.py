@@ -5,8 +5,10 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 import zoo
+from models import run_rewritten
 from reference import assert_close
 
 import sparse_compile as sc
@@ -37,14 +39,10 @@ def test_generate_is_sparse_in_the_prompt(device):
 
 
 @pytest.mark.filterwarnings("ignore::sparse_compile.backend.NothingRewrittenWarning")
-@pytest.mark.parametrize("is_compiled", [False, True], ids=["enable", "the pass"])
-def test_a_prompt_in_chunks_is_sparse_once_the_keys_are_many(device, is_compiled):
+def test_a_prompt_in_chunks_is_sparse_once_the_keys_are_many(device):
     model, ids = llama(device)
-    want, options = generate(model, ids)[0], {"min_tokens": 700, "keep": 0.4}
-    if is_compiled:
-        model.compile(backend=lambda graph, _: sc.rewrite(graph, **options).forward)
-    else:
-        sc.enable(model, **options)
+    want, _ = generate(model, ids)
+    sc.enable(model, min_tokens=700, keep=0.4)
     got, calls = generate(model, ids, prefill_chunk_size=256)
     densities = [call.density for call in calls if call.sparse]
     assert len(densities) == 2 * 2 and max(densities) < 1  # the chunks that end at 768 and 1024
@@ -60,6 +58,7 @@ def test_few_queries_stay_dense_unless_they_are_a_chunk(device):
         sc.attention(q, k, k, is_causal=True, min_tokens=2048)
         sc.attention(q[:, :, -100:], k, k, mask[-100:], min_tokens=2048)
     assert [call.sparse for call in log.calls] == [True, False, False, False] and "chunk" in log.calls[3].reason
+    assert run_rewritten(lambda: F.scaled_dot_product_attention(q, k, k, mask), min_tokens=2048)[1][0].rewritten
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from sparse_compile.backend import idle_reasons
+from sparse_compile.idle import idle_reasons
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import decode
 from sparse_compile.kernels.runtime import records

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparse_compile.backend import idle_reasons
+from sparse_compile.idle import idle_reasons
 from sparse_compile.integrations.eager.calls import Place
 from sparse_compile.integrations.eager.mode import Catcher
 from sparse_compile.kernels import private

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from sparse_compile.backend import NothingRewrittenWarning, idle_reasons
+from sparse_compile.idle import BROKEN, NothingRewrittenWarning, idle_reasons
 from sparse_compile.integrations.diffusers.clock import Clock
 from sparse_compile.integrations.diffusers.following import Follower, follow, transformers_of
 from sparse_compile.integrations.diffusers.pipelines import restore
@@ -22,7 +22,8 @@ Target = TypeVar("Target")
 _OF_PIPELINES = tuple(field.name for field in dataclasses.fields(Schedule))
 _NO_ATTENTION = (
     "the model called neither PyTorch's scaled_dot_product_attention nor flash-attn. If it calls SageAttention or "
-    "xformers, have it call one of those. Attention that is written out by hand needs the torch.compile backend"
+    "xformers, have it call one of those. Attention that is written out by hand, or that is in a compiled "
+    "nn.TransformerEncoderLayer, needs the torch.compile backend"
 )
 
 
@@ -96,5 +97,5 @@ class _Host:
             idle_reasons.reset(token)
         self.has_run = True
         if reasons is not None and all(reasons):
-            why = "; ".join(dict.fromkeys(reasons)) or _NO_ATTENTION
+            why = "; ".join(dict.fromkeys(x for x in reasons if x != BROKEN)) or _NO_ATTENTION
             warnings.warn(f"sparse_attn left all attention dense: {why}.", NothingRewrittenWarning, stacklevel=2)
