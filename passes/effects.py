@@ -34,17 +34,9 @@ class Effects:
     """Of one graph. A node is run when it first matters, and only once, so the work is linear in the graph."""
 
     def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self._effects: dict[Node, Effect] = {}
         self._writers: dict[Node, list[Node]] = {}  # in order; nodes that share memory share one list
-        self._inputs: dict[Any, list[Node]] = defaultdict(list)  # by storage
-        self._last_reshaped: dict[int, Node] = {}  # by fake tensor
-        self._grad_switches = [node for node in graph.nodes if name(node) in _GRAD_SWITCHES]
-        for node in graph.nodes:
-            if node.op in ("placeholder", "get_attr"):
-                for storage in _storages(value(node)):
-                    self._inputs[storage].append(node)
-            elif node.args and _reshapes_in_place(raw_name(node)):
-                self._last_reshaped[id(value(node.args[0]))] = node
 
     def of(self, node: Node) -> Effect:
         if node not in self._effects:
@@ -69,6 +61,24 @@ class Effects:
     def switches_gradients(self, start: Node, end: Node) -> bool:
         """Whether a `no_grad` block, or the like, begins or ends between the two."""
         return _has_between(self._grad_switches, start, end)
+
+    @functools.cached_property
+    def _grad_switches(self) -> list[Node]:
+        return [node for node in self._graph.nodes if name(node) in _GRAD_SWITCHES]
+
+    @functools.cached_property
+    def _last_reshaped(self) -> dict[int, Node]:
+        """By fake tensor."""
+        return {id(value(x.args[0])): x for x in self._graph.nodes if x.args and _reshapes_in_place(raw_name(x))}
+
+    @functools.cached_property
+    def _inputs(self) -> dict[Any, list[Node]]:
+        """By storage."""
+        found = defaultdict(list)
+        for node in self._graph.nodes:
+            for storage in _storages(value(node)) if node.op in ("placeholder", "get_attr") else ():
+                found[storage].append(node)
+        return found
 
     @functools.cached_property
     def _fake_mode(self) -> Any:
@@ -111,7 +121,7 @@ def _tensors(x: Any) -> list[Tensor]:
 
 
 def _storages(x: Any) -> list[Any]:
-    return [private.storage_of(t) for t in _tensors(x) if t.layout == torch.strided]
+    return [private.storage_of(t) for t in _tensors(x) if t.layout == torch.strided and not private.is_transformed(t)]
 
 
 def _observe(node: Node, fake_mode: Any) -> Effect:

@@ -48,9 +48,9 @@ def check_rewritten(function, *args, **options):
 
 
 def check_dense(function, args, reason, **options):
-    _, (site,), (graph,) = run_rewritten(function, *args, **{"min_tokens": 0, **options})
+    _, (site,), graphs = run_rewritten(function, *args, **{"min_tokens": 0, **options})
     assert not site.rewritten and re.search(reason, site.reason), site
-    assert "sparse_attn" not in graph.code
+    assert all("sparse_attn" not in graph.code for graph in graphs)
 
 
 def test_snapshot_of_plain_attention():
@@ -239,17 +239,24 @@ def test_causal_training_needs_keep():
         assert sc.explain(model, min_tokens=0)(x).sites[0].rewritten
 
 
-def test_an_autograd_function_keeps_its_own_attention():
+@pytest.mark.parametrize("breaks", [False, True])
+def test_an_autograd_function_keeps_its_own_attention(breaks):
+    def attend(q):
+        if breaks:
+            torch._dynamo.graph_break()
+        return sdpa(q, q, q)
+
     class Own(torch.autograd.Function):
         @staticmethod
         def forward(ctx, q):
-            return sdpa(q, q, q)
+            return attend(q.detach())
 
         @staticmethod
         def backward(ctx, gradient):
             return gradient * 2
 
     check_dense(lambda q: Own.apply(q), [qkv()[0].requires_grad_()], "autograd.Function")
+    check_rewritten(lambda q: Own.apply(q), qkv()[0])
 
 
 @pytest.mark.parametrize("wrapper", ["checkpoint", "cond", "region"])
