@@ -4,7 +4,6 @@ import argparse
 import copy
 import functools
 import statistics
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,10 +38,13 @@ def dinov2(arguments: argparse.Namespace) -> None:
 
 
 def _wan(large: bool = False) -> tuple[nn.Module, dict[str, Any]]:
-    """Random weights, which show speed and never quality, and 81 frames of noise: 1.3B at 480p, or 14B at 720p."""
+    """Random weights, which show speed and never quality, and 81 frames of noise: 1.3B at 480p, or 14B at 720p.
+
+    The 14B model has 4 of its 40 blocks, which are all alike.
+    """
     from diffusers import WanTransformer3DModel
 
-    heads, hidden, layers, size = (40, 13824, 40, (90, 160)) if large else (12, 8960, 30, (60, 104))
+    heads, hidden, layers, size = (40, 13824, 4, (90, 160)) if large else (12, 8960, 30, (60, 104))
     with torch.device("cuda"):
         torch.set_default_dtype(torch.bfloat16)
         model = WanTransformer3DModel(num_attention_heads=heads, ffn_dim=hidden, num_layers=layers).eval()
@@ -55,26 +57,24 @@ def _wan(large: bool = False) -> tuple[nn.Module, dict[str, Any]]:
     return model, inputs
 
 
-def _wan_steps(large: bool, *presets: str) -> dict[str, Callable[[], Any]]:
+def _wan_step(title: str, large: bool, keeps: list[float]) -> None:
     """The blocks are compiled one by one, as diffusers advises."""
     torch.compiler.reset()
     (model, inputs), calls = _wan(large), {}
-    for name in ("Inductor", *presets):
+    for keep in (None, *keeps):
         own: Any = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-        sparse = {"backend": "sparse_attn", "options": {"preset": name, "keep": 0.125}}
-        own.compile_repeated_blocks(fullgraph=True, **({} if name == "Inductor" else sparse))
-        calls[name] = functools.partial(own, **inputs)
-    return calls
+        sparse = {"backend": "sparse_attn", "options": {"keep": keep}}
+        own.compile_repeated_blocks(fullgraph=True, **(sparse if keep else {}))
+        calls[f"keep {keep}" if keep else "Inductor"] = functools.partial(own, **inputs)
+    print_ratios(f"{title}, one step", milliseconds(calls, turns=2))
 
 
 def wan(arguments: argparse.Namespace) -> None:
-    print_ratios(
-        "Wan 1.3B, 32,760 tokens, one step, keep 0.125", milliseconds(_wan_steps(False, "sla", "auto"), turns=4)
-    )
+    _wan_step("Wan 1.3B, 32,760 tokens", False, arguments.keep)
 
 
 def wan_14b(arguments: argparse.Namespace) -> None:
-    print_ratios("Wan 14B, 75,600 tokens, one step, keep 0.125", milliseconds(_wan_steps(True, "auto"), turns=2))
+    _wan_step("Wan 14B, 75,600 tokens", True, arguments.keep)
 
 
 def wan_pipeline(arguments: argparse.Namespace) -> None:
@@ -105,6 +105,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dinov2", default=DINOV2, help="the model's name or folder")
     parser.add_argument("--patches", type=int, nargs="+", default=[128, 192], help="along each side of the photograph")
+    parser.add_argument("--keep", type=float, nargs="+", default=[0.27, 0.14], help="for Wan: the testbed's densities")
     parser.add_argument("--mode", help="Inductor's mode, for both sides")
     parsed = parser.parse_args()
     print_machine(parsed.device)

@@ -44,6 +44,7 @@ def presets() -> None:
     calls = {name: bound(sc.attention, *qkv, preset=name, keep=0.125) for name in ("auto", "sla", "h3")}
     calls |= {name: bound(sc.attention, *qkv, preset=name, keep=0.125, grid=VIDEO) for name in ("vsa", "veda")}
     calls["auto, int8"] = bound(sc.attention, *qkv, keep=0.125, precision="int8")
+    calls["auto, 128x128"] = bound(sc.attention, *qkv, keep=0.125, block_size=(128, 128))
     print_ratios("39,936 x 40, keep 0.125", milliseconds({"dense cuDNN": bound(dense_cudnn, *qkv), **calls}))
     print_kernel_times(calls["auto"])
 
