@@ -78,6 +78,8 @@ def test_offsets_past_32_bits(fast_path, options):
 
 @pytest.mark.parametrize("options", [{"min_tokens": 0}, {**SPARSE, "preset": "sla"}], ids=["auto", "sla"])
 def test_more_heads_than_a_grid_axis_holds(fast_path, options):
+    if fast_path.device == "cpu":
+        pytest.skip("only a GPU has a grid")
     x = torch.randn(4096, 16, 64, 32, dtype=torch.bfloat16, device=fast_path.device)
     out = sc.attention(x, x, x, **options)
     for part in (slice(0, 3), slice(-3, None)):
