@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from reference import clustered
+from reference import clustered, head_errors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparse_compile as sc
@@ -40,6 +40,16 @@ def test_a_call_knows_its_step():
         sc.attention(*tensors, **SPARSE)
     assert [(call.step, call.sparse) for call in log.calls] == [(0, False), (1, True), (2, True), (None, True)]
     assert "true error" in str(log)
+
+
+def test_the_true_error_leaves_out_padded_queries():
+    (q, k, v), lengths = clustered(2, 2, 512, 16), (300, 450)
+    mask = (torch.arange(512) < torch.tensor(lengths)[:, None])[:, None, None]
+    with sc.record(verify=True) as log:
+        got = sc.attention(q, k, v, mask, **SPARSE)
+    want = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    wanted = torch.stack([head_errors(a[:, :n], b[:, :n]) for a, b, n in zip(got, want, lengths)])
+    torch.testing.assert_close(log.calls[0].head_error, wanted.float())
 
 
 def test_a_tally_measures_a_sample_and_leaves_the_rest_their_replay(device, monkeypatch):

@@ -74,6 +74,7 @@ class Recorder:
         self.verify = any(log.verify for log in logs)
         self.parts: list[tuple[Tensor, Tensor, Tensor]] = []
         self.first_head: Any = None  # its pattern
+        self.real: list[Tensor] = []  # (heads, queries) of each chunk, where some queries are padding
 
     def add(self, request: Request, plan: Plan, path: str, out: Tensor) -> None:
         self.path, problem = path, plan.problem
@@ -83,6 +84,8 @@ class Recorder:
         self.parts.append((*count(problem), error))
         if self.verify and self.first_head is None:
             self.first_head = problem.blocks[0, :1].clone()
+        if self.verify and (real := measure.real_queries(request)) is not None:
+            self.real.append(real[:, None].expand(out.shape[:3]).flatten(0, 1))
 
     def finish(self, dense: Callable[[], Tensor], out: Tensor) -> None:
         exact, visible, error = (torch.cat([x.flatten() for x in xs]).view(out.shape[:2]) for xs in zip(*self.parts))
@@ -96,7 +99,11 @@ class Recorder:
         if self.verify:
             kept = _is_exact(self.first_head).float()
             kept = F.adaptive_avg_pool2d(kept, [min(MAP_SIZE, size) for size in kept.shape[1:]])[0]  # type: ignore
-            call = dataclasses.replace(call, head_error=measure.head_error(out, dense()).cpu(), kept_map=kept.cpu())
+            got, want = out, dense()
+            if self.real:
+                real = torch.cat(self.real).view(*out.shape[:3], 1)
+                got, want = got.where(real, 0), want.where(real, 0)
+            call = dataclasses.replace(call, head_error=measure.head_error(got, want).cpu(), kept_map=kept.cpu())
         for log in self.logs:
             log.calls.append(call)
 
