@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch._functorch.config
 import torch.nn.functional as F
-from sparse_compile.reports.tables import format_table
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
@@ -18,6 +17,7 @@ import sparse_compile as sc
 from benchmarks.timing import dense_cudnn, milliseconds, print_machine
 from benchmarks.workloads import WORKLOADS, Workload, workload
 from sparse_compile.kernels.runtime import dispatch
+from sparse_compile.kernels.spec.tables import format_table
 
 # name -> (a call that returns (batch, tokens, heads, dim), the tensors to differentiate or None)
 Rivals = dict[str, tuple[Callable[[], Tensor], list[Tensor] | None]]

@@ -69,10 +69,10 @@ def sparse_paths(function, *args, **kwargs):
     return [call.module for call in logged(function, *args, **kwargs)[1] if call.sparse]
 
 
-def by_hand(model, x, dense=()):
+def by_hand(model, x, dense=(), options=SPARSE):
     for number, block in enumerate(layer.attn for layer in model.blocks):
         q, k, v = block.qkv(x)[:, None].chunk(3, 3)
-        out = F.scaled_dot_product_attention(q, k, v) if number in dense else sc.attention(q, k, v, **SPARSE)
+        out = F.scaled_dot_product_attention(q, k, v) if number in dense else sc.attention(q, k, v, **options)
         x = (x + block.out(out[:, 0])).sin()
     return x
 
@@ -176,8 +176,9 @@ def checkpointed(block, x, reentrant=False):
 def test_a_checkpoint_recomputes_sparsely(device, reentrant):
     model = Net(lambda block, x: checkpointed(block, x, reentrant)).to(device.device, device.dtype)
     x = device.randn(1, 600, 32).requires_grad_()
-    (want,) = torch.autograd.grad(by_hand(model, x).square().sum(), x)
-    sc.enable(model, **SPARSE)(x).square().sum().backward()
+    options = SPARSE | {"preset": "sla"} if reentrant else SPARSE  # its first pass has no gradient: `auto` would differ
+    (want,) = torch.autograd.grad(by_hand(model, x, options=options).square().sum(), x)
+    sc.enable(model, **options)(x).square().sum().backward()
     assert_close(x.grad, want)
 
 

@@ -58,7 +58,7 @@ def test_a_cuda_graph_on_a_side_stream_redoes_the_selection(name, warm_ups):
 )
 def test_the_workspace_is_bounded_and_flat(heads, tokens, dim, calls, options):
     qkv = torch.randn(3, 1, heads, tokens, dim, dtype=torch.bfloat16, device="cuda")
-    sc.attention(*qkv[:, :, :, :16384], **options)
+    sc.attention(*qkv, **options)  # a first call rehearses, which holds every buffer at once
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     for _ in range(calls):

@@ -107,10 +107,10 @@ def test_pool_queries_and_pick_rows(case):
     )
     assert_close(means, want_means, 0.005)
     torch.testing.assert_close(oddness, want, rtol=0.02, atol=0.01)
-    for got, expected in zip(*case.both("pick_rows", oddness, ENDS, 20)):
+    for got, expected in zip(*case.both("pick_rows", oddness, ENDS, 60)):
         torch.testing.assert_close(got, expected)
     first = 0 if case.real is None else 77
-    exact = set((PLAIN.pick_rows(oddness, ENDS, 20).exact[0, 0] + first).tolist())
+    exact = set((PLAIN.pick_rows(oddness, ENDS, 60).exact[0, 0] + first).tolist())
     assert exact >= {first, first + 1, *range(200, 207), *range(case.q.shape[2] - 5, case.q.shape[2])}
 
 

@@ -53,15 +53,16 @@ def generate(
     steps: int = 20,
     guidance: float = 3.0,
     size: tuple[int, int, int] = SIZE,
+    videos: int = 1,
 ) -> Tensor:
-    """(1, 3, frames, height, width), in [-1, 1]."""
+    """(videos, 3, frames, height, width), in [-1, 1]."""
     if not 0 <= scene < SCENES:
         raise ValueError(f"the scene must be from 0 to {SCENES - 1}, not {scene}")
     device = pipe.transformer.device
-    noise, text = torch.randn(1, 3, *size, generator=torch.Generator().manual_seed(seed)), prompts().to(device)
+    noise, text = torch.randn(videos, 3, *size, generator=torch.Generator().manual_seed(seed)), prompts().to(device)
     video = pipe(
-        prompt_embeds=text[scene, None],
-        negative_prompt_embeds=text[-1:],
+        prompt_embeds=text[scene].expand(videos, -1, -1),
+        negative_prompt_embeds=text[-1].expand(videos, -1, -1),
         latents=noise.to(device),
         num_inference_steps=steps,
         guidance_scale=guidance,

@@ -26,6 +26,9 @@ from .orders import Orders, find_orders
 DEFAULT_TARGET_ERROR = 0.05
 FINE, COARSE = (128, NARROW), (128, 128)
 FINE_KEYS_PER_CHANNEL = 2048  # beyond this a fine pattern and its lists would outweigh the head's q, k and v
+# Beyond this, small heads keep so few blocks that finer ones cost more in summaries and planning than they save. The
+# steps of a generation, which has a grid, aim lower and keep more.
+FINE_KEYS_OF_SMALL_HEADS = 32768
 READ_ROWS = 8  # at each end: a class token and its registers, or a token that is pooled
 LAST_PROMPT_ROWS = 64  # the question at the end of a prompt
 
@@ -49,7 +52,9 @@ class Auto(Method):
         return dataclasses.replace(settings, inference=True)
 
     def for_inputs(self, request: Request) -> Settings:
-        too_long = request.k.shape[2] > FINE_KEYS_PER_CHANNEL * padded(request.k.shape[3])
+        keys, width = request.k.shape[2], padded(request.k.shape[3])
+        is_small = width <= 64 and not request.hints.grid and not request.mask.depends_on_query
+        too_long = keys > (FINE_KEYS_OF_SMALL_HEADS if is_small else FINE_KEYS_PER_CHANNEL * width)
         return _coarse(request.settings) if too_long or _is_exact(request) else request.settings
 
     def label(self, settings: Settings) -> str:

@@ -20,6 +20,7 @@ from ..spec.settings import MAX_TOKENS, Settings
 from ..spec.shapes import concrete, same
 from . import decide
 from .arguments import Attention
+from .eager import trains
 
 OWN_BACKWARD = "it is inside an autograd.Function, whose own backward would not match a sparse forward"
 
@@ -118,12 +119,13 @@ def reason_to_stay_dense(call: Flash, settings: Settings, trains: bool) -> str |
 
 
 def sparse_flash(call: Flash, settings: Settings, with_lse: bool, module: str = "") -> tuple[Tensor, ...]:
-    """The op's results. Give `with_lse` in training, and unless it is known that nothing reads the log-sum-exp."""
+    """The op's results. Give `with_lse` unless it is known that nothing reads the log-sum-exp."""
     heads_first = call.as_sdpa()
     q, k, v, is_causal = heads_first.query, heads_first.key, heads_first.value, heads_first.is_causal
     is_plain = call.cu_seqlens_q is None and (is_causal or not call.has_window)
     # With a mask, a dense step is better left to our kernels: SDPA would store it whole, and take a slower path.
-    text = decide.settings_text(settings, with_lse or not is_plain)
+    settings = dataclasses.replace(settings, with_lse=True) if with_lse or not is_plain else settings
+    text = decide.settings_text(settings, trains(q, k, v))
     if is_plain:
         out, lse = ops.attention(q, k, v, None, None, None, call.softmax_scale, is_causal, text, None, module)[:2]
     elif call.samples:

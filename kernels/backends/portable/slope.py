@@ -47,6 +47,6 @@ def fit_slope(keys: Pooled, states: Tensor, scale: float) -> Tensor:
     slope, width = keys.k.new_empty(batch, heads, dim, value_dim), padded(value_dim)
     sparse_attn_slope[batch * heads * cdiv(dim, ROWS.value)](
         *map(strided, (keys.k, keys.v, keys.summaries[0], states, keys.pinned, slope)), scale, heads,
-        max(1, states.shape[1] // heads), length, dim, value_dim, width, TILE=min(128, 8192 // width), num_stages=3,
+        max(1, states.shape[1] // heads), length, dim, value_dim, width, TILE=min(128, 16384 // width), num_stages=3,
     )  # fmt: skip
     return slope
