@@ -1,14 +1,19 @@
 """Compiles kernels for a card that is not here, and prints each one's name and shared memory.
 
 python tests/compile_for_card.py 86 portable default:128 padded:64
+
+`--lower-only` stops where Triton hands over to LLVM, when the shared memory is known and a third of the time is spent.
 """
 
+import argparse
 import json
-import sys
+import re
+import tempfile
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import compiler as nvidia
 
 from sparse_compile.kernels.methods import method_of, parse
 from sparse_compile.kernels.runtime import backward, dispatch, first_call, forward
@@ -75,9 +80,27 @@ CASES = {
 }
 
 
+def stop_before_llvm(cache):
+    def name_only(backend, text, metadata, *_):
+        metadata["name"] = re.search(r"@(sparse_attn_\w+)", text)[1]
+        return ""
+
+    triton.knobs.cache.dir = cache  # no real launch must find these
+    nvidia.llvm.optimize_module = lambda *_, **__: None
+    nvidia.CUDABackend.make_ptx, nvidia.CUDABackend.make_cubin = name_only, lambda *_: b""
+
+
 if __name__ == "__main__":
-    capability, backend, *cases = sys.argv[1:]
-    triton.runtime.driver.set_active(AbsentCard(int(capability)))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capability", type=int)
+    parser.add_argument("backend", choices=["portable", "hopper"])
+    parser.add_argument("cases", nargs="+", help=f"NAME:HEAD_SIZE, with a name from {', '.join(CASES)}")
+    parser.add_argument("--lower-only", action="store_true")
+    arguments, cache = parser.parse_args(), tempfile.TemporaryDirectory()
+    capability, backend, cases = arguments.capability, arguments.backend, arguments.cases
+    if arguments.lower_only:
+        stop_before_llvm(cache.name)
+    triton.runtime.driver.set_active(AbsentCard(capability))
     with dispatch.only(backend):
         compilers = first_call.rehearse(lambda: [CASES[name](int(dim)) for name, dim in (x.split(":") for x in cases)])
     wanted = "hopper" if backend == "hopper" else ""  # the portable kernels beside them have cases of their own

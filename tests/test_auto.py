@@ -9,13 +9,19 @@ from reference import (
     causal,
     clustered,
     error,
+    gradients,
     head_errors,
     run_op,
     summarised_attention,
 )
 
 import sparse_compile as sc
+from sparse_compile.kernels import ops
+from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.runtime import chunks, dispatch
+from sparse_compile.kernels.sdpa.decide import settings_text
+from sparse_compile.kernels.spec.masks import Mask
+from sparse_compile.kernels.spec.request import Hints, Request
 
 
 def recorded(*tensors, **options):
@@ -136,10 +142,10 @@ def test_a_head_depends_on_nothing_outside_its_group(fast_path, monkeypatch):
     assert torch.equal(out, recorded(q, k, v, enable_gqa=True, target_error=0.2)[0])
 
 
-def test_triton_planning_finds_as_much_as_its_twin(path):
-    if path.kernels == "plain":
+def test_triton_planning_finds_as_much_as_its_twin(fast_path):
+    if fast_path.kernels == "plain":
         pytest.skip("this is the twin")
-    q, k, v = path.put(*clustered(1, 8 if path.device == "cuda" else 1, 1700, 64, clusters=30))
+    q, k, v = fast_path.put(*clustered(1, 8, 1700, 64, clusters=30))
     got = error(recorded(q, k, v, keep=0.4)[0], attention(q, k, v))
     with dispatch.only("plain"):
         assert got < 2 * error(recorded(q, k, v, keep=0.4)[0], attention(q, k, v))
@@ -148,3 +154,54 @@ def test_triton_planning_finds_as_much_as_its_twin(path):
 def test_int8_adds_little_to_the_approximation(path):
     q, k, v = path.put(*clustered(1, 1, 700, 128))
     assert 1e-4 < error(recorded(q, k, v, keep=0.5, precision="int8")[0], recorded(q, k, v, keep=0.5)[0]) < 0.02
+
+
+def planned(q, k, v, mask=None, hints=Hints(), **options):  # noqa: B008
+    settings = parse({"min_tokens": 0, **options})
+    return dispatch.plan(Request(q, k, v, q.shape[3] ** -0.5, Mask(mask), settings, hints=hints, carries=True))
+
+
+@pytest.mark.parametrize("queries", [1500, 700])
+def test_inference_computes_the_plan_that_was_made_and_carries_four_bytes_a_token(fast_path, queries):
+    q, k, v = fast_path.put(*clustered(1, 4, 1500, 64, key_heads=2, sharpness=1.5))
+    q, padding = q[:, :, :queries], fast_path.put(torch.rand(1, 1, 1, 1500) > 0.2)
+    problem, k_order, carried, _ = planned(q, k, v, padding, keep=0.4)
+    want = summarised_attention(q, k, v, problem.blocks, (128, 32), problem.q_order, k_order, padding, problem.slope)
+    for head, slots in enumerate(problem.exact_rows[0]):
+        tokens = problem.q_order[0, head // 2, slots[slots >= 0].long()].long()
+        want[0, head, tokens] = attention(q, k, v, padding)[0, head, tokens]
+    assert_close(recorded(q, k, v, padding, keep=0.4, enable_gqa=True)[0], want)
+    storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in carried}
+    assert sum(storages.values()) == 4 * 2 * (1500 if queries == 1500 else 1500 + queries)
+
+
+def test_a_known_grid_brings_neighbours_together(fast_path):
+    """Nothing in these tokens' content says where they are."""
+    q, k, v = fast_path.put(*torch.randn(3, 1, 1, 50 + 2048, 64))
+    spreads = []
+    for hints in (Hints(), Hints((8, 16, 16), 50)):
+        order = planned(q, k, v, hints=hints, keep=0.5, protect=[(0, 50)]).k_order[0, 0].long()
+        assert (order[:48] < 50).all()
+        places = torch.stack(torch.unravel_index((order[64:2080] - 50).clamp(min=0), (8, 16, 16)), 1).float()
+        spreads.append(places.view(-1, 32, 3).var(1).sum(1).mean())
+    assert spreads[1] < 0.5 * spreads[0]
+
+
+def test_a_call_made_for_inference_has_the_gradients_of_training(fast_path):
+    tensors = fast_path.put(*clustered(1, 1, 1100, 64))
+    settings, d_out = parse({"min_tokens": 0, "keep": 0.4}), fast_path.randn(1, 1, 1100, 64)
+
+    def through(trains):
+        text = settings_text(settings, trains)
+        return gradients(lambda *xs: ops.attention(*xs, None, None, None, None, False, text)[0], tensors, d_out)
+
+    (inferred, *got), (trained, *want) = through(False), through(True)
+    assert not torch.equal(inferred, trained)
+    assert all(map(torch.equal, got, want))
+
+
+def test_only_auto_takes_narrow_blocks():
+    with pytest.raises(ValueError, match=r"'block_size'.*'sla'"):
+        parse({"preset": "sla", "block_size": (128, 32)})
+    with pytest.raises(ValueError, match="'block_size'"):
+        parse({"block_size": (64, 32)})

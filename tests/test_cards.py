@@ -34,19 +34,26 @@ def test_every_kernel_fits_a_geforce(capability, dim):
     sources = pathlib.Path(__file__).parents[1] / "kernels" / "backends"
     text = "".join(path.read_text() for folder in ("common", "portable") for path in (sources / folder).glob("*.py"))
     every_kernel = set(re.findall(r"def (sparse_attn_\w+)", text))
-    assert compiled(capability, "portable", [f"{case}:{dim}" for case in EVERY_CASE]) == every_kernel
+    assert compiled(capability, "portable", [f"{case}:{dim}" for case in EVERY_CASE] + ["--lower-only"]) == every_kernel
 
 
 @pytest.mark.parametrize(
     ("capability", "cases"),
-    [(80, ["biased_training:128"]), (90, ["rules:256"]), (100, ["default:128", "causal_training:64"])],
+    [
+        (80, ["biased:128", "--lower-only"]),
+        (86, ["default:128"]),
+        (90, ["rules:256", "--lower-only"]),
+        (100, ["default:128", "causal_training:64", "--lower-only"]),
+    ],
     ids=str,
 )
-def test_the_larger_cards(capability, cases):
+def test_the_other_cards_and_one_whole_build(capability, cases):
     assert "sparse_attn_forward" in compiled(capability, "portable", cases)
 
 
-def test_hopper():
-    cases = ["default:128", "padded:64", "causal_training:128", "biased_training:64"]
-    jobs = ("forward", "backward_dq", "backward_dkv")
+@pytest.mark.parametrize(
+    "cases", [["default:128"], ["padded:64", "causal_training:128", "biased_training:64", "--lower-only"]], ids=str
+)
+def test_hopper(cases):
+    jobs = ("forward", "backward_dq", "backward_dkv") if len(cases) > 1 else ("forward",)
     assert compiled(90, "hopper", cases) == {f"sparse_attn_hopper_{job}" for job in jobs}

@@ -46,6 +46,16 @@ def test_a_failing_kernel_is_replaced_with_one_warning(offer, fault):
     assert {call.path for call in log.calls} == {"plain"}
 
 
+def test_auto_goes_dense_with_the_reason_when_its_kernels_fail_and_a_preset_still_runs(offer):
+    offer(lambda problem, out, lse: out.zero_())
+    q, k, v = torch.randn(3, 1, 1, 512, 32)
+    with pytest.warns(dispatch.FallbackWarning), sc.record() as log:
+        outs = [sc.attention(q, k, v, min_tokens=0, keep=0.5, preset=preset) for preset in ("auto", "auto", "sla")]
+    assert [call.sparse for call in log.calls] == [False, False, True]
+    assert all("kernels failed" in call.reason and "relative error" in call.reason for call in log.calls[:2])
+    assert_close(outs[0], attention(q, k, v))
+
+
 def test_an_error_that_every_backend_meets_condemns_none(offer):
     offer(plain.forward)
     x = torch.randn(1, 1, 256, 32)

@@ -140,12 +140,13 @@ def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
         name = forced[-1] if job.takes(backends.load(forced[-1])) else "portable"
         return name, job.run(backends.load(name))
     errors: dict[Name, Exception] = {}
-    for name in backends.available(x.device, x.dtype):
+    names = backends.available(x.device, x.dtype)
+    for name in names:
         if verdicts.get((x.device, name, job.variant)):
             continue
         if name == "plain" and job.needs_kernels:
             _report(x.device, job.variant, errors)
-            raise NoKernelError(f"the kernels failed on this card: {verdicts[x.device, 'portable', job.variant]}")
+            raise NoKernelError(f"the kernels failed on this card: {verdicts.get((x.device, names[-2], job.variant))}")
         try:
             if not job.takes(backend := backends.load(name)):
                 continue
