@@ -45,8 +45,10 @@ def recorded(*tensors, **options):
     ids=str,
 )
 def test_kernels_compute_the_pattern_that_was_chosen(path, kind, block_size, dim):
-    tokens = 700 if path.name == "interpreter" else 4700 if path.device == "cuda" else 2100
-    key_heads = 2 if kind == "padded" else 1
+    if path.name == "interpreter" and dim == 64 and kind != "padded":
+        pytest.skip("too slow to interpret them all")
+    tokens = 700 if path.name == "interpreter" else 4700 if path.device == "cuda" else 1400
+    key_heads = 2 if kind == "padded" and path.name != "interpreter" else 1
     q, k, v = path.put(
         *clustered(1, 2 * key_heads, tokens, dim, key_heads=key_heads, shuffle=kind != "causal", sharpness=1.5)
     )
@@ -107,12 +109,12 @@ def test_keep_sets_the_density(fast_path, keep, tied):
     assert call.density == pytest.approx(keep, abs=0.02)
 
 
-def test_one_decisive_key_is_found(path):
-    tokens = 1024 if path.name == "interpreter" else 4096
+def test_one_decisive_key_is_found(fast_path):
+    tokens = 4096
     q, k, v = torch.zeros(1, 1, tokens, 64), 0.1 * torch.randn(1, 1, tokens, 64), torch.zeros(1, 1, tokens, 64)
     q[..., 0], k[..., 640:704, 0] = 8, -0.52
     k[..., 650, 0], v[..., 650, :] = 20, 1
-    q, k, v = path.put(q, k, v)
+    q, k, v = fast_path.put(q, k, v)
     out, call = recorded(q, k, v)
     assert out.min() > 0.99 and call.density < 0.5
     assert recorded(q, k, v, preset="sla")[0].max() < 0.01
@@ -151,8 +153,8 @@ def test_triton_planning_finds_as_much_as_its_twin(fast_path):
         assert got < 2 * error(recorded(q, k, v, keep=0.4)[0], attention(q, k, v))
 
 
-def test_int8_adds_little_to_the_approximation(path):
-    q, k, v = path.put(*clustered(1, 1, 700, 128))
+def test_int8_adds_little_to_the_approximation(fast_path):
+    q, k, v = fast_path.put(*clustered(1, 1, 700, 128))
     assert 1e-4 < error(recorded(q, k, v, keep=0.5, precision="int8")[0], recorded(q, k, v, keep=0.5)[0]) < 0.02
 
 

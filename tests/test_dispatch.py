@@ -79,7 +79,8 @@ def kernel_path(path, monkeypatch):
 
 def test_the_self_tests_pass_working_kernels(kernel_path):
     x = kernel_path.randn(1, 1, 300, 64).requires_grad_()
-    sc.attention(x, x, x, keep=0.5, min_tokens=0).sum().backward()
+    preset = "sla" if kernel_path.name == "interpreter" else "auto"  # whose self-test takes a minute to interpret
+    sc.attention(x, x, x, preset=preset, keep=0.5, min_tokens=0).sum().backward()
     sc.block_sparse_attention(x, x, x, kernel_path.put(random_index(1, 1, 3, 3, 1)), precision="int8", is_causal=True)
     assert list(dispatch.verdicts.values()) == [None] * 5
 

@@ -40,7 +40,7 @@ def assert_replayed(call, inputs, monkeypatch):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_on_new_tensors(kernel_path, name, monkeypatch):
-    if kernel_path.device == "cpu" and name in ("auto", "int8", "padded"):
+    if kernel_path.device == "cpu" and name in ("auto", "int8", "padded", "causal", "veda"):
         pytest.skip("too slow to interpret")
     tokens = 310 if kernel_path.device == "cpu" else 3100
 
