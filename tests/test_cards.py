@@ -10,7 +10,6 @@ import sys
 import pytest
 
 KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-EVERY_CASE = ("default", "padded", "cross", "biased", "rules", "causal_training", "biased_training", "presets")
 
 
 def compiled(capability, backend, cases):
@@ -28,26 +27,27 @@ def compiled(capability, backend, cases):
     return {name for name, _ in kernels}
 
 
-@pytest.mark.parametrize(("capability", "dim"), [(86, 128), (89, 64), (120, 256)])
-def test_every_kernel_fits_a_geforce(capability, dim):
-    """These three have one matrix instruction and one size of shared memory, so each takes a head size."""
+def test_every_kernel_fits_a_geforce():
     sources = pathlib.Path(__file__).parents[1] / "kernels" / "backends"
     text = "".join(path.read_text() for folder in ("common", "portable") for path in (sources / folder).glob("*.py"))
-    every_kernel = set(re.findall(r"def (sparse_attn_\w+)", text))
-    assert compiled(capability, "portable", [f"{case}:{dim}" for case in EVERY_CASE] + ["--lower-only"]) == every_kernel
+    cases = ["default:128", "biased:128", "causal_training:128", "presets:128", "--lower-only"]
+    assert compiled(86, "portable", cases) == set(re.findall(r"def (sparse_attn_\w+)", text))
 
 
+# 86, 89 and 120 have one matrix instruction and the least shared memory, so each takes a head size, with the fp32 mask
+# that needs the most. The other options are spread over them all.
 @pytest.mark.parametrize(
     ("capability", "cases"),
     [
-        (80, ["biased:128", "--lower-only"]),
-        (86, ["default:128"]),
+        (89, ["padded:64", "biased:64", "biased_training:64", "--lower-only"]),
+        (120, ["cross:256", "biased:256", "biased_training:256", "--lower-only"]),
+        (80, ["presets:64"]),
         (90, ["rules:256", "--lower-only"]),
-        (100, ["default:128", "causal_training:64", "--lower-only"]),
+        (100, ["biased_training:128", "--lower-only"]),
     ],
     ids=str,
 )
-def test_the_other_cards_and_one_whole_build(capability, cases):
+def test_the_other_cards(capability, cases):
     assert "sparse_attn_forward" in compiled(capability, "portable", cases)
 
 

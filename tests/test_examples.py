@@ -43,10 +43,14 @@ def test_torchrun():
     assert float(printed.split()[-1]) < 1e-5
 
 
-def test_the_demo():
-    printed = run("examples/demo.py", "--patches", "64")
-    assert "12 of 12 rewritten" in printed
-    assert 0.993 < float(printed.split()[-1]) < 1
+def test_the_demo(tmp_path):
+    from transformers import AutoModel
+
+    AutoModel.from_pretrained("facebook/dinov2-small", num_hidden_layers=2).save_pretrained(tmp_path)  # 12 take minutes
+    printed = run("examples/demo.py", "--patches", "64", "--model", tmp_path)
+    assert "2 of 2 rewritten" in printed
+    assert float(re.search(r"density ([\d.]+)", printed)[1]) < 0.5
+    assert 0.993 < float(printed.split()[-1]) <= 1
 
 
 def test_the_readme():

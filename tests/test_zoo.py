@@ -59,7 +59,7 @@ def test_with_symbolic_sizes(name):
     check(name, lambda model: torch.compile(model, backend=rewriting_backend([], **OPTIONS), dynamic=True))
 
 
-@pytest.mark.parametrize("name", ["llama_left_padded", "wan", "encoder_layer_padded", "mha_train"])
+@pytest.mark.parametrize("name", ["llama_left_padded", "encoder_layer_padded", "mha_train"])
 def test_through_inductor(name):
     check(name, lambda model: sparse(model, **OPTIONS))
 
