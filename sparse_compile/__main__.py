@@ -1,14 +1,17 @@
 """`python -m sparse_compile`: what a bug report needs."""
 
+import argparse
 import importlib.metadata
 import platform
 import sys
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 
 import sparse_compile as sc
 from sparse_compile.kernels.runtime import dispatch
+from sparse_compile.reports.card import benchmark
 
 
 def _version(package: str) -> str:
@@ -18,7 +21,10 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def main() -> int:
+def main(command: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser("python -m sparse_compile", description="Prints what a bug report needs.")
+    parser.add_argument("--benchmark", action="store_true", help="also check and time the kernels against dense SDPA")
+    arguments = parser.parse_args(command)
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     print(f"Python: {platform.python_version()} on {platform.platform()}")
     for package in ("sparse-compile", "torch", "triton", "transformers", "diffusers"):
@@ -40,8 +46,12 @@ def main() -> int:
     passed = error < 0.05 and not failures
     print(f"kernel path: {log.calls[0].path or log.calls[0].reason}")
     print(f"self-test: {'passed' if passed else 'failed'}, error {error:.1e} against fp64", *sorted(failures), sep="\n")
+    if arguments.benchmark:
+        table, is_right = benchmark(device, dtype)
+        print(f"\n{table}\nkernel errors: {'passed' if is_right else 'failed'}")
+        passed &= is_right
     return 0 if passed else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))
