@@ -59,7 +59,8 @@ def rules():
 
 
 def presets(dim):
-    request = attend(dim, preset="veda", grid=(4, 16, 16))
+    """The only case in fp16: for tensors that are not on a card, `auto` would plan that in fp32."""
+    request = attend(dim, dtype=torch.float16, preset="veda", grid=(4, 16, 16), precision="int8")
     index = torch.zeros(1, 2, 8, 2, dtype=torch.int32)
     dispatch.mark_index(request.q, index, index[..., 0], request.states(request.mask))
     dispatch.token_scores(request.q, request.k, index[..., 0], 1.0)
@@ -71,7 +72,7 @@ CASES = {
     "padded": lambda dim: attend(
         dim, mask_of(1, torch.bool), heads=4, grid_hint=(4, 15, 16), protect=[(960, 990)], precision="int8"
     ),
-    "cross": lambda dim: attend(dim, queries=640, dtype=torch.float16, keep=0.5, protect=[(0, 8)]),
+    "cross": lambda dim: attend(dim, queries=640, keep=0.5, protect=[(0, 8)]),
     "biased": lambda dim: attend(dim, mask_of(TOKENS, torch.float32)),
     "rules": lambda dim: attend(dim, rules(), keep=0.5),
     "causal_training": lambda dim: attend(dim, Mask(causal=True), trains=True, heads=4, keep=0.5),

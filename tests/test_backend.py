@@ -223,6 +223,7 @@ def test_a_new_version_of_our_code_compiles_the_backward_again(monkeypatch):
     assert misses == [2, 0, 2]
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_cache_get_their_own_graphs(tmp_path):
     script = """
 import sys, torch

@@ -43,7 +43,7 @@ def test_every_kernel_fits_a_geforce():
         (120, ["cross:256", "biased:256", "biased_training:256", "--lower-only"]),
         (80, ["presets:64"]),
         (90, ["rules:256", "--lower-only"]),
-        (100, ["biased_training:128", "--lower-only"]),
+        pytest.param(100, ["biased_training:128", "--lower-only"], marks=pytest.mark.slow),
     ],
     ids=str,
 )

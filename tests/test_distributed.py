@@ -193,7 +193,9 @@ def trained_checkpoint(mesh):
         run(trained)
 
 
-@pytest.mark.parametrize("cases", ["tensor_parallel,fsdp,dtensor", "ulysses,ring,trained_checkpoint"])
+@pytest.mark.parametrize(
+    "cases", [pytest.param("tensor_parallel,fsdp,dtensor", marks=pytest.mark.slow), "ulysses,ring,trained_checkpoint"]
+)
 def test_two_processes(cases, tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, __file__, cases, f"file://{tmp_path}/store"]

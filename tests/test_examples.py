@@ -30,12 +30,14 @@ def test_sla_learns(capsys):
     assert losses[-1] < 0.95 * losses[0]
 
 
+@pytest.mark.slow
 def test_sparsevlm_sees_the_cat_with_fewer_tokens():
     full, pruned = run("examples/sparsevlm.py", "--side", "512").splitlines()[-2:]
     assert "cat" in full.lower() and "cat" in pruned.lower()
     assert int(pruned.split()[1]) < int(full.split()[2])
 
 
+@pytest.mark.slow
 def test_torchrun():
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2")
     printed = run(*launcher, "examples/torchrun_heads.py")
@@ -46,7 +48,8 @@ def test_torchrun():
 def test_the_demo(tmp_path):
     from transformers import AutoModel
 
-    AutoModel.from_pretrained("facebook/dinov2-small", num_hidden_layers=2).save_pretrained(tmp_path)  # 12 take minutes
+    two_layers = {"num_hidden_layers": 2, "out_features": ["stage2"], "out_indices": [2]}  # all 12 compile for minutes
+    AutoModel.from_pretrained("facebook/dinov2-small", **two_layers).save_pretrained(tmp_path)
     printed = run("examples/demo.py", "--patches", "64", "--model", tmp_path)
     assert "2 of 2 rewritten" in printed
     assert float(re.search(r"density ([\d.]+)", printed)[1]) < 0.5

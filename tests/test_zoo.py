@@ -60,6 +60,7 @@ def test_with_symbolic_sizes(name):
 
 
 @pytest.mark.parametrize("name", ["llama_left_padded", "encoder_layer_padded", "mha_train"])
+@pytest.mark.slow
 def test_through_inductor(name):
     check(name, lambda model: sparse(model, **OPTIONS))
 
