@@ -2,7 +2,7 @@
 
 python tests/compile_for_card.py 86 portable default:128 padded:64
 
-A line has the kernel's shared memory and its spills, in bytes, and counts its `mma.sync` instructions by kind.
+A line has the kernel's shared memory and its spills, in bytes, and counts its shuffles and its `mma.sync` by kind.
 `--lower-only` stops where Triton hands over to LLVM, when the shared memory is known and a third of the time is spent.
 """
 
@@ -94,6 +94,7 @@ def described(kernel, folder):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file], text=True)
         products = re.findall(r"(m\d+n8k\d+)\.row\.col\.(?:satfinite\.)?(\w+)\.(\w+)", kernel.asm["ptx"])
         found["spilled"] = int(re.search(r"STACK:(\d+)", usage)[1])
+        found["shuffles"] = kernel.asm["ptx"].count("shfl.sync")
         found["products"] = collections.Counter(f"{shape} {inputs} to {sums}" for shape, sums, inputs in products)
     return found
 

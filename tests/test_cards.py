@@ -65,10 +65,11 @@ def test_a_geforce_gets_the_fast_products_and_spills_little(capability, other):
     assert max(kernel["spilled"] for kernel in others) <= 320
 
 
-def test_ordering_spills_little():
-    """With a bad layout this kernel is still right, but spills 3 KB and takes as long as the attention."""
+def test_ordering_keeps_its_sums_in_a_few_threads():
+    """With a bad layout this kernel is still right, but takes 3 to 20 times as long."""
     (kernel,) = compiled(90, "portable", ["default:64", "--only=split_windows"])
     assert kernel["spilled"] <= 512
+    assert kernel["shuffles"] <= 400
 
 
 @pytest.mark.parametrize(
