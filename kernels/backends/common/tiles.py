@@ -181,6 +181,12 @@ def online_softmax(s, top, total, unit):
 
 
 @triton.jit
+def thread_sums(x):
+    """(rows, 4): the parts of a product's row sums that need no exchange between threads."""
+    return tl.sum(tl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 1), 2)
+
+
+@triton.jit
 def to_int8(x, largest):
     """Round fp32 values up to `largest` in size to INT8. Returns them and their scale."""
     unit = tl.maximum(largest, 1e-15) / 127

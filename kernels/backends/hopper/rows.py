@@ -77,11 +77,5 @@ def per_row(x, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def thread_sums(x):
-    """(ROWS, 4): the parts of a product's row sums that need no exchange between threads."""
-    return gl.sum(gl.sum(x.reshape([ROWS, x.shape[1] // 8, 4, 2]), 1), 2)
-
-
-@gluon.jit
 def zero_rows(COLUMNS: gl.constexpr, LAYOUT: gl.constexpr, TYPE: gl.constexpr = gl.float32):
     return gl.zeros([ROWS, COLUMNS], TYPE, LAYOUT)

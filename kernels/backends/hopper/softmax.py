@@ -21,13 +21,13 @@ from ..common.tiles import (
     apply_mask,
     online_softmax,
     scale_scores,
+    thread_sums,
     visible_keys,
 )
 from .compat import gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from .rows import (
     as_operand,
     per_row,
-    thread_sums,
     zero_rows,
 )
 from .stream import (
@@ -38,10 +38,9 @@ from .stream import (
 
 
 @gluon.jit
-def _before_product(call, work, feed, i, KIND: gl.constexpr, SCORES: gl.constexpr, C: gl.constexpr):
+def _before_product(call, work, feed, i, blocks, KIND: gl.constexpr, SCORES: gl.constexpr, C: gl.constexpr):
     """The loads that tile `i`'s softmax needs, started before the wait for its product."""
     lanes = gl.arange(0, C.tile, gl.SliceLayout(0, SCORES))
-    blocks = tile_blocks(feed.loop, i, KIND, C.block, C.tile)
     columns = tile_columns(feed.loop, i, blocks, lanes, KIND, C.block)
     by_key, k_scale = 0.0, 1.0
     if KIND == PARTIAL:
@@ -77,7 +76,9 @@ def run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, 
     unused = zero_rows(C.tile, SCORES, gl.int32 if C.int8 else gl.float32)
 
     next_keys = successor(feed, first, C)
-    loaded = _before_product(call, work, feed, first, KIND, SCORES, C)
+    blocks = tile_blocks(feed.loop, first, KIND, C.block, C.tile)
+    upcoming = tile_blocks(feed.loop, first + 1, KIND, C.block, C.tile)
+    loaded = _before_product(call, work, feed, first, blocks, KIND, SCORES, C)
     s = warpgroup_mma(queries, acquire(keys, feed, first, C).permute((1, 0)), unused, use_acc=False)
     release(keys, feed, first, next_keys, C)
     s, unit = _logits(s, work, call.mask, rows, q_scales, loaded, KIND, C)
@@ -91,7 +92,8 @@ def run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, 
 
     for i in range(first + 1, end):
         next_values, next_keys = next_keys, successor(feed, i, C)
-        loaded = _before_product(call, work, feed, i, KIND, SCORES, C)
+        loaded = _before_product(call, work, feed, i, upcoming, KIND, SCORES, C)
+        upcoming = tile_blocks(feed.loop, i + 1, KIND, C.block, C.tile)  # a tile ahead, so that no load waits for it
         product = warpgroup_mma(
             queries, acquire(keys, feed, i, C).permute((1, 0)), unused, use_acc=False, is_async=True
         )

@@ -47,6 +47,7 @@ from ..common.tiles import (
     scale_scores,
     store_rows,
     strided,
+    thread_sums,
     tokens_in,
 )
 from .exact_rows import attend_exact_rows
@@ -55,6 +56,8 @@ from .slope import add_slope
 REDO_ROWS = tl.constexpr(32)  # rows of the pattern that one program checks
 THREE_PROGRAMS = 65536 // (3 * 128) // 8 * 8  # the registers of a thread, with so many of four warps on an SM
 BUSY_WARPS = 8  # on an SM: two for each scheduler, so that one's softmax overlaps the other's products
+# Around this number fp32 counts in ones, so an integer sum that starts from its bits is a float with no conversion.
+ZERO, ZERO_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
 
 class Keys(NamedTuple):
@@ -65,13 +68,13 @@ class Keys(NamedTuple):
 
 
 @triton.jit
-def _weigh(s, top, total, unit, FROZEN: tl.constexpr):
-    """`online_softmax`, or the same against the maximum as it stands: see `ask_to_redo`."""
-    if FROZEN:
-        p = tl.exp2(s * unit[:, None] - top[:, None])
-        return p, tl.full(top.shape, 1, tl.float32), top, total + tl.sum(p, 1)
+def _int8_product(queries, k, RAISED: tl.constexpr):
+    """In fp32. RAISED adds ZERO to it, which costs the caller nothing to take off with the row's maximum."""
+    if RAISED:
+        start = tl.full([queries.shape[0], k.shape[0]], ZERO_BITS, tl.int32)
+        return tl.dot(queries, k.T, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
     else:
-        return online_softmax(s, top, total, unit)
+        return tl.dot(queries, k.T, out_dtype=tl.int32).to(tl.float32)
 
 
 @triton.jit
@@ -112,6 +115,7 @@ def _attend(
 
     top = tl.full([TILE_Q], NO_MAXIMUM, tl.float32)
     total = tl.zeros([TILE_Q], tl.float32)
+    RAISED: tl.constexpr = FROZEN and int8 is not None and TILE_K <= BLOCK_K  # where a tile has one scale
     # Triton spreads a product that is wider than tall over warps by columns, and its weights then cross shared memory.
     PANEL: tl.constexpr = min(VALUE_WIDTH, TILE_Q)
     panels = (tl.zeros([TILE_Q, PANEL], tl.float32),) * (VALUE_WIDTH // PANEL)
@@ -120,7 +124,7 @@ def _attend(
         source, length = keys, n_k
         if kind == SUMMARY:
             source, length, top = summaries, n_k // min(BLOCK_K, SUMMARY_TOKENS), top - summary_octaves(BLOCK_K)
-        kept_top, kept_total = top, total
+        kept_top, kept_total, sums = top, total, tl.zeros([TILE_Q, 4], tl.float32)
         upcoming = tile_blocks(loop, first, kind, BLOCK_K, TILE_K)
         for i in range(first, end):
             # Read a tile ahead, the list takes no stage from the pipeline of keys and values.
@@ -132,7 +136,7 @@ def _attend(
             if int8 is None:
                 s = tl.dot(queries, k.T)
             else:
-                s = tl.dot(queries, k.T, out_dtype=tl.int32).to(tl.float32)
+                s = _int8_product(queries, k, RAISED and kind != PARTIAL)
                 q_scales = tl.where(top > float("inf"), top, q_scales)  # never: this gives them the layout of `top`
                 k_scale = tile_scales(int8, b, key_head, blocks, lanes, n_k, kind, BLOCK_K)
                 s, unit = scale_scores(s, unit, q_scales, k_scale, kind == PARTIAL)
@@ -140,8 +144,14 @@ def _attend(
                 s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale)
             if kind == SUMMARY:
                 s = hide_summaries(s, summary_bits(lists, row, tl.cdiv(n_k, BLOCK_K), loop, i, lanes, BLOCK_K), lanes)
-            p, decay, top, total = _weigh(s, top, total, unit, FROZEN and kind != PARTIAL)
+            if FROZEN and kind != PARTIAL:  # see `ask_to_redo`
+                p = tl.exp2(s * unit[:, None] - (top + ZERO * unit if RAISED else top)[:, None])
+                decay, sums = tl.full([TILE_Q], 1, tl.float32), sums + thread_sums(p)
+            else:
+                p, decay, top, total = online_softmax(s, top, total, unit)
             panels = _add_values(panels, decay, p, source.v, b, key_head, columns, real, VALUE_DIM, ranges is not None)
+        if FROZEN and kind != PARTIAL:
+            total += tl.sum(sums, 1)
 
     if FROZEN:
         ask_to_redo(lists, row, rows, total)
