@@ -82,15 +82,19 @@ def _key_gradients(call, work, held, _shared, feed, queries, d_outs, buffers, C:
 
     publish(k, held[0])
     publish(v, held[1])
+    if C.in_registers:  # products of 64x64 with both sides in shared memory would use all of its bandwidth
+        k = k.load(gl.DotOperandLayout(0, SCORES, 2))
     columns = work.first + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
     d_keys, d_values, unused = zero_rows(C.width, OUTPUT), zero_rows(C.width, OUTPUT), zero_rows(C.tile, SCORES)
     for kind in gl.static_range(PARTIAL, WHOLE + 1):
         first, end = tiles_of(feed.loop, kind)
-        upcoming = locate(feed, first, C)
+        upcoming, later_tile = locate(feed, first, C), successor(feed, first, C)
         for i in range(first, end):
-            next_tile, start, upcoming = successor(feed, i, C), upcoming, locate(feed, i + 1, C)
+            start, upcoming = upcoming, locate(feed, i + 1, C)
+            next_tile, later_tile = later_tile, successor(feed, i + 1, C)
             q = acquire(queries, feed, i, C)
-            product = warpgroup_mma(afresh(k, i), q.permute((1, 0)), unused, use_acc=False, is_async=True)
+            keys = k if C.in_registers else afresh(k, i)
+            product = warpgroup_mma(keys, q.permute((1, 0)), unused, use_acc=False, is_async=True)
             d_out = acquire(d_outs, feed, i, C)
             d_product = warpgroup_mma(afresh(v, i), d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
             s = warpgroup_mma_wait(1, deps=[product])
@@ -145,7 +149,9 @@ def configure(problem: Problem, fused: bool) -> Config:
     dim, (block_q, block_k) = problem.q.shape[3], problem.block_size
     groups = block_k // 64
     fixed = (dim, padded(dim), block_k, block_q, False, problem.precision.score_bits)
-    return Config(*fixed, tile=64, groups=groups, stages=groups + 1, grouped=problem.group > 1, noted=True, fused=fused)
+    has_registers = groups == 1 and not problem.mask.depends_on_query
+    return Config(*fixed, tile=64, groups=groups, stages=groups + 1, in_registers=has_registers,
+                  grouped=problem.group > 1, noted=True, fused=fused)  # fmt: skip
 
 
 def key_gradients(problem: Problem, d_out: Tensor, stats: Tensor, sums: Tensor | None) -> tuple[Tensor, Tensor]:

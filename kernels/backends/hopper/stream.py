@@ -272,10 +272,16 @@ def produce_for_pair(first, second, shared, even, odd, C: gl.constexpr):
 
 
 @gluon.jit
+def slot_of(ring, feed, i, C: gl.constexpr):
+    """A tile that has been acquired."""
+    return ring.slots.index(_turn(feed, i, C)[0]).reshape([C.tile, C.width])
+
+
+@gluon.jit
 def acquire(ring, feed, i, C: gl.constexpr):
     stage, phase = _turn(feed, i, C)
     mbarrier.wait(ring.full.index(stage), phase)
-    return ring.slots.index(stage).reshape([C.tile, C.width])
+    return slot_of(ring, feed, i, C)
 
 
 @gluon.jit
