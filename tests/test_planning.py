@@ -114,6 +114,20 @@ def test_pool_queries_and_pick_rows(case):
     assert exact >= {first, first + 1, *range(200, 207), *range(case.q.shape[2] - 5, case.q.shape[2])}
 
 
+@pytest.mark.parametrize(("length", "odd", "capacity"), [(1, 0, 0), (130, 3, 9), (4097, 30, 64), (9001, 400, 513)])
+def test_pick_rows_at_any_length(path, length, odd, capacity):
+    if path.kernels != "portable":
+        pytest.skip("only the portable backend has planning kernels")
+    oddness = 1 + 0.1 * torch.rand(1, 3, -(-length // 16) * 16)
+    oddness[:, :, length:] = torch.inf  # nothing has written there
+    oddness[0, 0, torch.randperm(length)[:odd]] = 100
+    oddness[0, 1, : length // 2] = oddness[0, 2, :length] = -1  # padding
+    oddness = oddness.to(path.device)[..., :length]
+    got, want = (planner.pick_rows(oddness, ENDS, capacity) for planner in (backends.load("portable").planner, PLAIN))
+    torch.testing.assert_close(got, want)
+    assert (got.exact[0] >= 0).sum(1).tolist() == [odd, 0, 0]
+
+
 @pytest.mark.parametrize("block", [32, 128])
 def test_pool_keys_and_slope(case, block):
     got, want = (case.pooled(planner, block) for planner in (case.ours, PLAIN))
