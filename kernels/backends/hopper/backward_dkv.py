@@ -149,7 +149,7 @@ def configure(problem: Problem, fused: bool) -> Config:
     dim, (block_q, block_k) = problem.q.shape[3], problem.block_size
     groups = block_k // 64
     fixed = (dim, padded(dim), block_k, block_q, False, problem.precision.score_bits)
-    has_registers = groups == 1 and not problem.mask.depends_on_query
+    has_registers = groups == 1 and dim > 64 and not problem.mask.depends_on_query  # see `Config.options`
     return Config(*fixed, tile=64, groups=groups, stages=groups + 1, in_registers=has_registers,
                   grouped=problem.group > 1, noted=True, fused=fused)  # fmt: skip
 
