@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -36,8 +37,10 @@ def milliseconds(calls: Mapping[str, Callable[[], Any]], turns: int = 6, seconds
         first = run(call, 1)  # compiles
         repeats[name] = 1 if first > 1 and turns < 3 else max(1, round(seconds / run(call, 1)))
     times: dict[str, list[float]] = {name: [] for name in calls}
-    for turn in range(turns):
-        for name in reversed(list(calls)) if turn % 2 else calls:  # a call inherits the heat of the one before
+    order, lots = list(calls), random.Random(0)
+    for turn in range(turns):  # a call inherits the heat of the one before, so its neighbours change
+        order = order[::-1] if turn % 2 else lots.sample(order, len(order))
+        for name in order:
             times[name].append(run(calls[name], repeats[name]))
     return {name: 1e3 * statistics.median(own) for name, own in times.items()}
 
