@@ -23,7 +23,7 @@ def measure(run: Callable[[], Tensor], options: dict[str, Any]) -> tuple[Tensor,
     """The pass runs without Inductor, which changes no attention."""
     torch.compiler.reset()
     with sc.record(verify=True) as log:
-        out = torch.compile(run, backend=lambda graph, _: sc.rewrite(graph, **options).forward)()
+        out = torch.compile(run, backend=lambda graph, _: sc.rewrite(graph, min_tokens=0, **options).forward)()
     errors = torch.cat([call.head_error.flatten() for call in log.calls if call.head_error is not None])
     row = {
         "preset": options.get("preset", "auto"),
@@ -39,7 +39,7 @@ def measure(run: Callable[[], Tensor], options: dict[str, Any]) -> tuple[Tensor,
 def _features(title: str, name: str, run: Callable[[], Tensor], settings: list[dict[str, Any]]) -> list[Row]:
     dense, rows = run(), []
     for options in settings:
-        out, row = measure(run, {"min_tokens": 0, **options})
+        out, row = measure(run, options)
         rows.append({"model": title, "input": name, **row, "cosine": cosine(out, dense)})
         print(json.dumps(_rounded(rows[-1])), flush=True)
     return rows
@@ -97,7 +97,7 @@ def smollm2(arguments: argparse.Namespace) -> list[Row]:
         logits = model(**inputs, use_cache=False).logits[0, :-1].float()
         return torch.nn.functional.cross_entropy(logits, inputs.input_ids[0, 1:]).exp()
 
-    perplexity, row = measure(run, {} if arguments.device == "cpu" else {"min_tokens": 0})
+    perplexity, row = measure(run, {})
     source = arguments.text.name if arguments.text else "Python's language reference"
     rows.append({"model": f"SmolLM2-135M, {inputs.input_ids.shape[1]:,} tokens", "input": source, **row})
     rows[0] |= {"perplexity": float(perplexity), "dense_perplexity": float(run())}
