@@ -73,6 +73,7 @@ def presets(dim):
 # Between them, every option of every kernel is both on and off.
 CASES = {
     "default": attend,
+    "gridded": lambda dim: attend(dim, grid_hint=(4, 16, 16)),
     "padded": lambda dim: attend(
         dim, mask_of(1, torch.bool), heads=4, grid_hint=(4, 15, 16), protect=[(960, 990)], precision="int8"
     ),

@@ -34,7 +34,7 @@ def names(kernels):
 def test_every_kernel_fits_a_geforce():
     sources = pathlib.Path(__file__).parents[1] / "kernels" / "backends"
     text = "".join(path.read_text() for folder in ("common", "portable") for path in (sources / folder).glob("*.py"))
-    cases = ["default:128", "biased:128", "causal_training:128", "presets:128", "--lower-only"]
+    cases = ["default:128", "gridded:128", "biased:128", "causal_training:128", "presets:128", "--lower-only"]
     assert names(compiled(86, "portable", cases)) == set(re.findall(r"def (sparse_attn_\w+)", text))
 
 

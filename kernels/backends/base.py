@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..spec.planning import Description, Ends, Moments, Pins, Pooled, Ranking, Rows, Statistics
 from ..spec.problem import Problem
+from ..spec.settings import Grid
 
 Name = Literal["hopper", "portable", "plain"]
 
@@ -28,6 +29,9 @@ class Planner(Protocol):
         description: Description,
     ) -> Tensor:
         """An int32 permutation (batch, key heads, tokens) that brings together tokens that act alike."""
+
+    def cube_order(self, grid: Grid, start: int, k: Tensor) -> Tensor:
+        """int32 (1, 1, keys): the grid's Z-order, in which runs of 8, 64 or 512 are cubes. The other tokens follow."""
 
     def choose_order(
         self, q: Tensor, k: Tensor, real: Tensor | None, content: Tensor, given: Tensor | None, cubes: Tensor | None

@@ -13,7 +13,6 @@ from ..backends.base import Planner
 from ..spec.pattern import token_flags
 from ..spec.planning import ORDINARY, PADDING, PROTECTED, TRIAL_RUN, Description, Statistics
 from ..spec.request import Request
-from ..spec.settings import Grid
 
 # Twice the directions nearly double the sort's time. That pays in a generation, where one order serves many calls.
 DIRECTIONS, DIRECTIONS_WITH_GRID = 8, 16
@@ -39,7 +38,9 @@ def find_orders(request: Request, statistics: Statistics, real: Tensor | None, p
     grid, start = request.hints.grid, request.hints.grid_start
     if grid and start + math.prod(grid) <= tokens:
         content = by_content(classes, Description("qk", DIRECTIONS_WITH_GRID, grid, start))
-        cubes = _cubes(grid, start, tokens, classes, k.device)
+        cubes = planner.cube_order(grid, start, k)
+        if classes is not None:
+            cubes = cubes[0, 0][classes[:, :, cubes[0, 0]].argsort(dim=2, stable=True)]
     else:
         content, cubes = by_content(classes, Description("qk", DIRECTIONS)), None
     given = None if classes is None else classes.argsort(dim=2, stable=True).int()
@@ -53,14 +54,3 @@ def _classes(request: Request, tokens: int, real: Tensor | None) -> Tensor | Non
         return None
     classes = torch.where(token_flags(request.settings.protect, tokens, request.q.device), PROTECTED, ORDINARY)
     return (classes if real is None else classes.where(real, PADDING)).to(torch.uint8)
-
-
-def _cubes(grid: Grid, start: int, tokens: int, classes: Tensor | None, device: torch.device) -> Tensor:
-    """The grid's Z-order, in which every run of 8, 64 or 512 tokens is a cube. The other tokens follow it."""
-    bits = torch.arange(max(grid).bit_length(), device=device)
-    spaced = ((torch.arange(max(grid), device=device)[:, None] >> bits & 1) << 3 * bits).sum(1)
-    codes = 4 * spaced[: grid[0], None, None] + 2 * spaced[: grid[1], None] + spaced[: grid[2]]
-    ranks = codes.flatten().argsort()
-    outside = torch.arange(tokens, device=device)
-    order = torch.cat([ranks + start, outside[:start], outside[start + len(ranks) :]]).int()[None, None]
-    return order if classes is None else order[0, 0][classes[:, :, order[0, 0]].argsort(dim=2, stable=True)]

@@ -1,11 +1,12 @@
 """Everything in PyTorch: the CPU's backend, the last fallback on a GPU, and the readable statement of the kernels."""
 
 from ..base import Backend
-from . import attention, means, order, pool, probe, rank, rows, sample, slope, token_scores, trial
+from . import attention, cubes, means, order, pool, probe, rank, rows, sample, slope, token_scores, trial
 
 
 class _Planner:
     sample_statistics = staticmethod(sample.sample_statistics)
+    cube_order = staticmethod(cubes.cube_order)
     content_order, choose_order = staticmethod(order.content_order), staticmethod(trial.choose_order)
     pick_rows, fit_slope = staticmethod(rows.pick_rows), staticmethod(slope.fit_slope)
     pool_queries, pool_keys = staticmethod(pool.pool_queries), staticmethod(pool.pool_keys)

@@ -2,11 +2,12 @@
 
 from ..base import Backend
 from ..common import lists, sample
-from . import backward, forward, means, order, pool, probe, rank, rows, slope, token_scores, trial
+from . import backward, cubes, forward, means, order, pool, probe, rank, rows, slope, token_scores, trial
 
 
 class _Planner:
     sample_statistics = staticmethod(sample.sample_statistics)
+    cube_order = staticmethod(cubes.cube_order)
     content_order, choose_order = staticmethod(order.content_order), staticmethod(trial.choose_order)
     pick_rows, fit_slope = staticmethod(rows.pick_rows), staticmethod(slope.fit_slope)
     pool_queries, pool_keys = staticmethod(pool.pool_queries), staticmethod(pool.pool_keys)
