@@ -102,7 +102,7 @@ def test_the_order_is_the_same_on_a_full_card():
     """Its programs wait for each other, so a missing fence would show here."""
     q, k = torch.randn(2, 2, 20, 40000, 64, dtype=torch.bfloat16, device="cuda")
     planner = backends.load("portable").planner
-    statistics = planner.sample_statistics(q, k, None, None)
+    statistics = planner.sample_statistics(q, k, None, None, True)
     first, *others = (planner.content_order(q, k, statistics, None, None, Description("qk", 8)) for _ in range(8))
     assert (first.sort().values == torch.arange(40000, device="cuda")).all()
     assert all(torch.equal(first, other) for other in others)

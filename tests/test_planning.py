@@ -1,6 +1,8 @@
 """Each planning kernel beside its plain twin, on the same inputs."""
 
 import dataclasses
+import math
+import random
 
 import pytest
 import torch
@@ -28,7 +30,7 @@ class Case:
 
     def __post_init__(self):
         self.ours = backends.load("portable").planner
-        self.statistics = PLAIN.sample_statistics(self.q, self.k, self.real, self.real)
+        self.statistics = PLAIN.sample_statistics(self.q, self.k, self.real, self.real, True)
         self.mask = Mask() if self.real is None else Mask(self.real[:, :, None])
         if self.order is not None:
             self.mask = self.mask.reordered(self.order, self.q.shape[1], has_gaps=False)
@@ -49,10 +51,15 @@ class Case:
         return planner.rank_blocks(means, keys, self.states(block), pins, DIM**-0.5, (128, block))
 
 
-@pytest.fixture(params=["plain", "padded and ordered"])
-def case(path, request):
+@pytest.fixture
+def ours(path):
     if path.kernels != "portable":
         pytest.skip("only the portable backend has planning kernels")
+    return backends.load("portable").planner
+
+
+@pytest.fixture(params=["plain", "padded and ordered"])
+def case(ours, path, request):
     if path.name == "interpreter" and request.param == "plain":
         pytest.skip("too slow to interpret both")
     tokens, key_heads = (4500, 2) if path.device == "cuda" else (650, 1)
@@ -64,9 +71,31 @@ def case(path, request):
 
 
 def test_statistics(case):
-    for got, want in zip(*case.both("sample_statistics", case.q, case.k, case.real, case.real)):
+    """A call that reuses an order asks for no covariances, and must plan as the call that made the order did."""
+    arguments = ("sample_statistics", case.q, case.k, case.real, case.real)
+    whole, without_covariances = list(case.both(*arguments, True)), case.both(*arguments, False)
+    for got, want in zip(*whole):
         for rows in (slice(-2), -2, -1):
             assert_close(got[:, :, rows], want[:, :, rows], 0.01)
+    for tables, smaller in zip(whole, without_covariances):
+        assert all(torch.equal(x[:, :, -2:], y[:, :, -2:]) for x, y in zip(tables, smaller))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_cubes_of_any_grid(ours, path, seed):
+    pick = random.Random(seed)
+    grid, start = tuple(pick.choice([1, 2, 3, 5, 8, 21]) for _ in range(3)), pick.choice([0, 1, 300])
+    k = path.randn(1, 1, start + math.prod(grid) + pick.choice([0, 77]), 1)
+    assert torch.equal(ours.cube_order(grid, start, k), PLAIN.cube_order(grid, start, k))
+
+
+def test_runs_of_the_cube_order_are_cubes():
+    order = PLAIN.cube_order((4, 8, 12), 5, torch.empty(1, 1, 391, 1))[0, 0]
+    places = torch.stack(torch.unravel_index(order[:384] - 5, (4, 8, 12)))
+    for side in (2, 4):
+        cubes = (places // side).view(3, -1, side**3)
+        assert (cubes == cubes[:, :, :1]).all()
+    assert order[384:].tolist() == [0, 1, 2, 3, 4, 389, 390]
 
 
 def test_features_and_order(case):
@@ -115,15 +144,13 @@ def test_pool_queries_and_pick_rows(case):
 
 
 @pytest.mark.parametrize(("length", "odd", "capacity"), [(1, 0, 0), (130, 3, 9), (4097, 30, 64), (9001, 400, 513)])
-def test_pick_rows_at_any_length(path, length, odd, capacity):
-    if path.kernels != "portable":
-        pytest.skip("only the portable backend has planning kernels")
+def test_pick_rows_at_any_length(ours, path, length, odd, capacity):
     oddness = 1 + 0.1 * torch.rand(1, 3, -(-length // 16) * 16)
     oddness[:, :, length:] = torch.inf  # nothing has written there
     oddness[0, 0, torch.randperm(length)[:odd]] = 100
     oddness[0, 1, : length // 2] = oddness[0, 2, :length] = -1  # padding
     oddness = oddness.to(path.device)[..., :length]
-    got, want = (planner.pick_rows(oddness, ENDS, capacity) for planner in (backends.load("portable").planner, PLAIN))
+    got, want = (planner.pick_rows(oddness, ENDS, capacity) for planner in (ours, PLAIN))
     torch.testing.assert_close(got, want)
     assert (got.exact[0] >= 0).sum(1).tolist() == [odd, 0, 0]
 
@@ -140,6 +167,19 @@ def test_pool_keys_and_slope(case, block):
         torch.testing.assert_close(getattr(got, name), getattr(want, name), rtol=0, atol=0.02)
     if block == 32:
         assert_close(*case.both("fit_slope", want, case.states(block), 0.125), 0.02)
+
+
+@pytest.mark.parametrize("tokens", [4100, 6200, 16400])
+def test_programs_that_share_a_slope(ours, path, tokens):
+    """On a card they finish in any order, so a missing fence would show here."""
+    heads, repeats = (48, 8) if path.device == "cuda" else (1, 1)
+    k = path.randn(1, heads, tokens, DIM)
+    v = k.roll(1, 3) + torch.randn_like(k)
+    keys = PLAIN.pool_keys(k, v, PLAIN.sample_statistics(k, k, None, None, False), None, None, 1.0, 32)
+    states = Mask().block_states(tokens, tokens, (128, 32), k.device)
+    slopes = [ours.fit_slope(keys._replace(v=v * 2**i), states, 1.0) / 2**i for i in range(repeats)]
+    assert_close(slopes[0], PLAIN.fit_slope(keys, states, 1.0), 0.01)
+    assert all(torch.allclose(slope, slopes[0], rtol=0, atol=1e-7) for slope in slopes)
 
 
 @pytest.mark.parametrize("block", [32, 128])

@@ -16,8 +16,13 @@ Name = Literal["hopper", "portable", "plain"]
 class Planner(Protocol):
     """The stages that the methods choose blocks with. `plain` states each one in PyTorch."""
 
-    def sample_statistics(self, q: Tensor, k: Tensor, real_queries: Tensor | None, real: Tensor | None) -> Statistics:
-        """From a fixed sample of each head's real tokens. `real` is bool (batch or 1, key heads or 1, tokens)."""
+    def sample_statistics(
+        self, q: Tensor, k: Tensor, real_queries: Tensor | None, real: Tensor | None, covariances: bool
+    ) -> Statistics:
+        """From a fixed sample of each head's real tokens. `real` is bool (batch or 1, key heads or 1, tokens).
+
+        Only `content_order` reads the covariances. Without `covariances` their rows are left unwritten.
+        """
 
     def content_order(
         self,

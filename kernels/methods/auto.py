@@ -80,10 +80,11 @@ class Auto(Method):
             return Plan(request.whole())
         real = mask.real_keys(k.shape[1])
         real_queries = mask.real_queries(q.shape[2], k.shape[2], k.shape[1])
-        statistics = planner.sample_statistics(q, k, real_queries, real)
+        is_ordered = _is_ordered(request)
+        statistics = planner.sample_statistics(q, k, real_queries, real, covariances=is_ordered and not request.carried)
 
         orders = q_order = k_order = None
-        if _is_ordered(request):
+        if is_ordered:
             q_order, k_order = orders = request.carried or find_orders(request, statistics, real, planner)
             mask = mask.reordered(k_order, q.shape[1], has_gaps=False)
 

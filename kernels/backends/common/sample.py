@@ -9,18 +9,11 @@ from ...spec import planning
 from ...spec.pattern import for_heads, padded
 from ...spec.planning import Statistics
 from .launch import Kernel
-from .tiles import (
-    finite,
-    flagged,
-    load_rows,
-    place,
-    place_of,
-    scratch_type,
-    strided,
-)
+from .tiles import finite, flagged, load_rows, place, scratch_type, strided
 
 SAMPLES = tl.constexpr(planning.SAMPLES)
 GOLDEN = tl.constexpr(planning.GOLDEN)
+CHANNELS = tl.constexpr(16)  # whose means and variances one program finds
 
 
 @triton.jit
@@ -84,14 +77,24 @@ def mean_and_variance(tables, head, dims):
 
 
 @triton.jit
-def _fill_table(job, x, real_tokens, tables, heads, length, DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-                TYPE: tl.constexpr):  # fmt: skip
+def _fill_moments(table, x, real_tokens, b, h, length, part, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """A few channels of all the samples fit in registers, so this waits for memory once."""
+    dims = part * CHANNELS + tl.arange(0, CHANNELS)
+    rows, real = _load_samples(x, real_tokens, b, h, 0, length, dims, DIM, SAMPLES)
+    count = tl.maximum(tl.sum(real.to(tl.float32), 0), 1)
+    mean = tl.sum(rows, 0) / count
+    rows = tl.where(real[:, None], rows - mean[None, :], 0)
+    tl.store(table + WIDTH * WIDTH + dims, mean)
+    tl.store(table + (WIDTH + 1) * WIDTH + dims, tl.sum(rows * rows, 0) / count)
+
+
+@triton.jit
+def _fill_covariance(table, x, real_tokens, b, h, length, part, DIM: tl.constexpr, WIDTH: tl.constexpr,
+                     ROWS: tl.constexpr, TYPE: tl.constexpr):  # fmt: skip
     TILE: tl.constexpr = min(128, 8192 // WIDTH)
-    part, b, h = place_of(job, WIDTH // ROWS, heads)
     rows, dims = part * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    table, diagonal = table_of(tables, b * heads + h, WIDTH), rows[:, None] == dims[None, :]
     mean, count = _means(x, real_tokens, b, h, length, dims, DIM, TILE)
-    row_means = tl.sum(tl.where(diagonal, mean[None, :], 0), 1)
+    row_means = tl.sum(tl.where(rows[:, None] == dims[None, :], mean[None, :], 0), 1)
     products = tl.zeros([ROWS, WIDTH], tl.float32)
     for first in range(0, SAMPLES, TILE):
         left, real = _load_samples(x, real_tokens, b, h, first, length, rows, DIM, TILE)
@@ -99,20 +102,31 @@ def _fill_table(job, x, real_tokens, tables, heads, length, DIM: tl.constexpr, W
         left = tl.where(real[:, None], left - row_means[None, :], 0)
         products = tl.dot(left.to(TYPE).T, (right - mean[None, :]).to(TYPE), products)
     tl.store(table + rows[:, None] * WIDTH + dims[None, :], products / count)
-    tl.store(table + WIDTH * WIDTH + rows, row_means)
-    tl.store(table + (WIDTH + 1) * WIDTH + rows, tl.sum(tl.where(diagonal, products, 0), 1) / count)
+
+
+@triton.jit
+def _fill_table(tables, x, real_tokens, head, heads, length, part, DIM: tl.constexpr, WIDTH: tl.constexpr,
+                ROWS: tl.constexpr, TYPE: tl.constexpr):  # fmt: skip
+    table, b, h = table_of(tables, head, WIDTH), head // heads, head % heads
+    if part < WIDTH // CHANNELS:
+        _fill_moments(table, x, real_tokens, b, h, length, part, DIM, WIDTH)
+    else:
+        _fill_covariance(table, x, real_tokens, b, h, length, part - WIDTH // CHANNELS, DIM, WIDTH, ROWS, TYPE)
 
 
 @Kernel
-@triton.jit(do_not_specialize=["q_jobs", "heads", "key_heads", "n_q", "n_k"])
+@triton.jit(do_not_specialize=["batch", "heads", "key_heads", "n_q", "n_k"])
 def sparse_attn_statistics(
-    q, k, real_queries, real_keys, tables, q_jobs, heads, key_heads, n_q, n_k,
+    q, k, real_queries, real_keys, tables, batch, heads, key_heads, n_q, n_k,
     DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, TYPE: tl.constexpr,
 ):  # fmt: skip
-    if tl.program_id(0) < q_jobs:
-        _fill_table(tl.program_id(0), q, real_queries, tables.queries, heads, n_q, DIM, WIDTH, ROWS, TYPE)
+    """The covariances are the last jobs, so a smaller grid leaves them out. They take longest, so they start first."""
+    job, table_count = tl.num_programs(0) - 1 - tl.program_id(0), batch * (heads + key_heads)
+    head, part = (job % table_count).to(tl.int64), job // table_count
+    if head < batch * heads:
+        _fill_table(tables.queries, q, real_queries, head, heads, n_q, part, DIM, WIDTH, ROWS, TYPE)
     else:
-        _fill_table(tl.program_id(0) - q_jobs, k, real_keys, tables.keys, key_heads, n_k, DIM, WIDTH, ROWS, TYPE)
+        _fill_table(tables.keys, k, real_keys, head - batch * heads, key_heads, n_k, part, DIM, WIDTH, ROWS, TYPE)
 
 
 def sample_means(x: Tensor, real: Tensor | None) -> Tensor:
@@ -125,13 +139,16 @@ def sample_means(x: Tensor, real: Tensor | None) -> Tensor:
     return means
 
 
-def sample_statistics(q: Tensor, k: Tensor, real_queries: Tensor | None, real: Tensor | None) -> Statistics:
+def sample_statistics(
+    q: Tensor, k: Tensor, real_queries: Tensor | None, real: Tensor | None, covariances: bool
+) -> Statistics:
     (batch, heads, n_q, dim), (key_heads, n_k) = q.shape, k.shape[1:3]
     width = padded(dim)
     rows = min(64, width)
     tables = Statistics(*(x.new_empty(*x.shape[:2], width + 2, width, dtype=torch.float32) for x in (q, k)))
-    sparse_attn_statistics[batch * (heads + key_heads) * width // rows](
-        *map(strided, (q, k, for_heads(real_queries, heads), real)), tables, batch * heads * width // rows, heads,
-        key_heads, n_q, n_k, dim, width, rows, scratch_type(q), num_warps=8, num_stages=2,
+    parts = width // CHANNELS.value + (width // rows if covariances else 0)
+    sparse_attn_statistics[batch * (heads + key_heads) * parts](
+        *map(strided, (q, k, for_heads(real_queries, heads), real)), tables, batch, heads, key_heads, n_q, n_k, dim,
+        width, rows, scratch_type(q), num_warps=8, num_stages=2,
     )  # fmt: skip
     return tables

@@ -21,7 +21,7 @@ def round_keys(problem: Problem, table: Tensor) -> tuple[Tensor, Tensor]:
     """Round a table (batch, key heads, blocks, size, dim) of keys about their centre, which comes back flat."""
     batch, heads, length, _ = problem.k.shape
     real = problem.mask.real_keys(heads)
-    centre = sample_table(problem.k, real)[:, :, -2:-1].to(table.dtype)
+    centre = sample_table(problem.k, real, with_covariance=False)[:, :, -2:-1].to(table.dtype)
     used = (table.new_ones((), dtype=torch.bool) if real is None else real).expand(batch, heads, length)
     used = F.pad(used, (0, -length % table.shape[3]))
     used = F.pad(used, (0, length // problem.summary_tokens if problem.summaries else 0), value=True)

@@ -22,16 +22,21 @@ def zero_if_not_finite(x: Tensor) -> Tensor:
     return x.nan_to_num(0, 0, 0)
 
 
-def sample_table(x: Tensor, real: Tensor | None) -> Tensor:
+def sample_table(x: Tensor, real: Tensor | None, with_covariance: bool) -> Tensor:
     """One side of the `Statistics`."""
     tokens = scatter(torch.arange(SAMPLES, device=x.device)) * x.shape[2] // 65536
     rows = zero_if_not_finite(x[:, :, tokens].float())
     weights = torch.ones_like(rows[..., :1]) if real is None else real[:, :, tokens, None].float()
     weights /= weights.sum(2, keepdim=True).clamp(min=1)
     mean = (rows * weights).sum(2, keepdim=True)
-    covariance = (rows - mean).mT @ ((rows - mean) * weights)
-    return torch.cat([covariance, mean, covariance.diagonal(0, 2, 3)[:, :, None]], 2)
+    rows = rows - mean
+    variance = (rows.square() * weights).sum(2, keepdim=True)
+    covariance = rows.mT @ (rows * weights) if with_covariance else mean.new_empty(*x.shape[:2], x.shape[3], x.shape[3])
+    return torch.cat([covariance, mean, variance], 2)
 
 
-def sample_statistics(q: Tensor, k: Tensor, real_queries: Tensor | None, real: Tensor | None) -> Statistics:
-    return Statistics(sample_table(q, for_heads(real_queries, q.shape[1])), sample_table(k, real))
+def sample_statistics(
+    q: Tensor, k: Tensor, real_queries: Tensor | None, real: Tensor | None, covariances: bool
+) -> Statistics:
+    real_queries = for_heads(real_queries, q.shape[1])
+    return Statistics(sample_table(q, real_queries, covariances), sample_table(k, real, covariances))
