@@ -17,7 +17,7 @@ from ..backends.plain.pool import summarise
 from ..spec.checks import SelfTestError, assert_near
 from ..spec.masks import Mask
 from ..spec.pattern import NARROW, SUMMARY, cdiv, padded, per_block, to_slots, token_flags
-from ..spec.planning import MOST_ODD_ROWS, PROBES, Ends, Pins, fold, row_shards, shard_size
+from ..spec.planning import MOST_ODD_ROWS, PROBES, Ends, Pins, fold, row_shards, shard_size, slope_shards
 from ..spec.request import Hints, Plan, Request
 from ..spec.settings import Settings
 from .base import Method, refuse_together
@@ -72,7 +72,8 @@ class Auto(Method):
         probed = 0 if request.settings.keep else PROBES * of_block * cdiv(k.shape[2], block)
         exact = _exact_rows(request)[1] * row_shards(k.shape[2]) * 2 * width  # made once the probes' memory is free
         ordered = keys if _is_ordered(request) else 0
-        return int(ordered + group * max(probed, exact) + 4 * (group + 1) * width**2 + (queries + keys) // 10)
+        matrices = 4 * width**2 * (group + 1 + slope_shards(k.shape[2]))
+        return int(ordered + group * max(probed, exact) + matrices + (queries + keys) // 10)
 
     def plan(self, request: Request, planner: Planner) -> Plan:
         q, k, v, mask, settings = request.q, request.k, request.v, request.mask, request.settings
@@ -153,8 +154,7 @@ def _coarse(settings: Settings) -> Settings:
 
 
 def _is_exact(request: Request) -> bool:
-    block = request.settings.block_size[1]
-    return request.settings.keep == 1 or request.k.shape[2] <= (COARSE[1] if block == NARROW else block)
+    return request.settings.keep == 1 or request.k.shape[2] <= _coarse(request.settings).block_size[1]
 
 
 def _is_ordered(request: Request) -> bool:

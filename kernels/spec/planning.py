@@ -45,17 +45,22 @@ CAUTION = 4.0  # standard errors of the sampled squared error that must fit with
 LEAST_WEIGHT = 0.02  # a row left with less of its weight counts as lost whole: what remains of it is rounding
 
 
-# The count of heads has no say in these four, because it would change the rounding.
+# The count of heads has no say in these five, because it would change the rounding.
 
 
 def shard_size(keys: int, block: int) -> int:
     """Key blocks that one program probes."""
-    return max(4, min(16, keys // 128 // 18)) * 128 // block
+    return max(512 // block, min(16, keys // block // 18))
 
 
 def row_shards(keys: int) -> int:
     """Programs that share the keys of an exact row."""
     return max(1, min(32, keys // 512))
+
+
+def slope_shards(keys: int) -> int:
+    """Programs that share the samples of a slope."""
+    return max(1, min(8, keys // 2048))
 
 
 def fold(block: int, width: int) -> int:
@@ -64,8 +69,8 @@ def fold(block: int, width: int) -> int:
 
 
 def counted_every(ranks: Tensor) -> int:
-    """A large pattern's histogram counts one diagonal in so many."""
-    return 4 if ranks.shape[2] * ranks.shape[3] > 2**16 else 1
+    """A large pattern's histogram counts one diagonal in so many: atomic additions to one bin take turns."""
+    return 4 if ranks.shape[2] * ranks.shape[3] > 2**15 else 1
 
 
 def grid_variance(grid: Grid) -> float:

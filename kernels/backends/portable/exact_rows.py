@@ -87,7 +87,8 @@ def attend_exact_rows(problem: Problem, out: Tensor, lse: Tensor) -> None:
     shards, order = row_shards(problem.k.shape[2]), strided(problem.q_order)
     parts = out.new_empty(exact_rows.numel(), shards, sizes[3])
     softmaxes = out.new_empty(exact_rows.numel(), shards, 2, dtype=torch.float32)
-    rows, keys, stages = (32, 32, 2) if max(sizes) > 128 else (64, 64, 2) if max(sizes) > 64 else (64, 64, 3)
+    rows = keys = 32 if max(sizes) > 128 else 64
+    stages = 3 if max(sizes) <= (64 if problem.mask.depends_on_query else 128) else 2  # what fits a GeForce
     sparse_attn_exact_rows[batch * heads * cdiv(capacity, rows) * shards](
         strided(problem.q), order, strided(problem.k), strided(problem.v), mask_arguments(problem.mask), exact_rows,
         parts, softmaxes, problem.scale, heads, problem.group, n_q, problem.k.shape[2], capacity, shards, *sizes,

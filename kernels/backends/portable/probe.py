@@ -37,7 +37,6 @@ LEVELS = tl.constexpr(planning.LEVELS)
 LEVEL_STEP = tl.constexpr(math.log2(planning.LOWEST_DENSITY) / (planning.LEVELS - 1))
 CAUTION = tl.constexpr(planning.CAUTION)
 LEAST_WEIGHT = tl.constexpr(planning.LEAST_WEIGHT)
-CHUNK = tl.constexpr(64)
 
 
 @triton.jit
@@ -78,7 +77,7 @@ def sparse_attn_probe_blocks(
     TOKENS: tl.constexpr = min(BLOCK_K, SUMMARY_TOKENS)
     SPLIT: tl.constexpr = BLOCK_K // TOKENS
     if slope is not None:
-        tilt = add_slope(acc, q, slope, b, h, h // group, tokens, 1.0, value_dims, DIM, VALUE_DIM)
+        tilt = add_slope(acc, q, slope, b, h, h // group, tokens, 1.0, value_dims, DIM, VALUE_DIM, min(WIDTH, 128))
         tilt = _folded(tilt, probes, FOLD) * TOKENS
     for tile in range(shard * shard_size * SPLIT, tl.minimum((shard + 1) * shard_size, blocks) * SPLIT):
         columns = tile * TOKENS + tl.arange(0, TOKENS)
@@ -118,13 +117,15 @@ def _load_records(vectors, weights, first, start, count, dims, COUNT: tl.constex
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "n_q", "blocks", "shards"])
-def sparse_attn_probe_errors(ranks, histogram, probe_slots, losses, loss_weights, sums, sum_weights, errors, norms,
-                             heads, n_q, blocks, shards, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr):  # fmt: skip
+def sparse_attn_probe_errors(
+    ranks, histogram, probe_slots, losses, loss_weights, sums, sum_weights, errors, norms, heads, n_q, blocks, shards,
+    WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
     _, b, h = place(PROBES, heads)
     record, dims = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     top, total, exact = tl.full([], NO_MAXIMUM, tl.float32), 0.0, tl.zeros([WIDTH], tl.float32)
-    for start in range(0, shards, 16):
-        parts, weights, tops = _load_records(sums, sum_weights, record * shards, start, shards, dims, 16)
+    for start in range(0, shards, CHUNK // 4):
+        parts, weights, tops = _load_records(sums, sum_weights, record * shards, start, shards, dims, CHUNK // 4)
         new_top = tl.maximum(top, tl.max(tops, 0))
         decay, factors = tl.exp2(top - new_top), tl.exp2(tops - new_top)
         exact = exact * decay + tl.sum(parts * factors[:, None], 0)
@@ -185,19 +186,10 @@ def choose_share(problem: Problem, ranking: Ranking, probes: Tensor, target: flo
         num_stages=stages,
     )  # fmt: skip
     errors, norms, chosen = empty(records, planning.LEVELS), empty(records), empty(batch, heads)
+    chunk, warps, stages = (128, 2, 2) if width <= 32 else (64, 1, 3) if width == 64 else (64, 4, 2)
     sparse_attn_probe_errors[records](
-        *ranking,
-        *found,
-        errors,
-        norms,
-        heads,
-        n_q,
-        blocks,
-        shards,
-        width,
-        block_q,
-        num_warps=2 if width <= 32 else 4,
-        num_stages=2,
-    )
+        *ranking, *found, errors, norms, heads, n_q, blocks, shards, width, block_q, chunk, num_warps=warps,
+        num_stages=stages,
+    )  # fmt: skip
     sparse_attn_choose[batch * heads](errors, norms, chosen, target, heads)
     return chosen

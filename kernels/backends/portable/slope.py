@@ -1,5 +1,6 @@
 """The summaries' slope: what a summary misses to first order, as one matrix for each head. It follows PISA."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,17 +10,21 @@ from ...spec.pattern import cdiv, padded
 from ...spec.planning import Pooled
 from ..common.launch import Kernel
 from ..common.lists import NARROW, WHOLE
-from ..common.tiles import address, finite, flagged, load_rows, place, store_rows, strided
+from ..common.tiles import address, finite, flagged, load_rows, place_of, store_rows, strided
 
 SLOPE_BLOCKS = tl.constexpr(planning.SLOPE_BLOCKS)
 ROWS = tl.constexpr(32)  # of the matrix, for one program
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "length"])
-def sparse_attn_slope(k, v, summary_k, states, pinned, slope, scale, heads, group, length, DIM: tl.constexpr,
-                      VALUE_DIM: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr):  # fmt: skip
-    part, b, h = place((DIM + ROWS - 1) // ROWS, heads)
+@triton.jit(do_not_specialize=["heads", "group", "length", "shards"])
+def sparse_attn_slope(
+    k, v, summary_k, states, pinned, slope, sums, finished, scale, heads, group, length, shards, DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, VALUE_WIDTH: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Several programs share the samples. The last to finish adds up their sums, always in the same order."""
+    job, shard = tl.program_id(0) // shards, tl.program_id(0) % shards
+    part, b, h = place_of(job, (DIM + ROWS - 1) // ROWS, heads)
     dims, value_dims, lanes = part * ROWS + tl.arange(0, ROWS), tl.arange(0, VALUE_WIDTH), tl.arange(0, TILE)
     whole, samples = length // NARROW, tl.arange(0, SLOPE_BLOCKS)
     count = tl.minimum(whole, SLOPE_BLOCKS)
@@ -31,22 +36,30 @@ def sparse_attn_slope(k, v, summary_k, states, pinned, slope, scale, heads, grou
     low, high = tl.sum(tl.where(samples < 64, bits, 0), 0), tl.sum(tl.where(samples < 64, 0, bits), 0)
 
     products = tl.zeros([VALUE_WIDTH, ROWS], tl.float32)
-    for first in range(0, count * NARROW, TILE):
+    for first in range(shard * TILE, count * NARROW, shards * TILE):
         sample = (first + lanes) // NARROW
         block, used = sample * reach // SLOPE_BLOCKS, (tl.where(sample < 64, low, high) >> (sample & 63)) & 1 != 0
         tokens, means = block * NARROW + lanes % NARROW, load_rows(summary_k, b, h, block, used, dims, DIM)
         keys = load_rows(k, b, h, tokens, used, dims, DIM) - means
         products = tl.dot(load_rows(v, b, h, tokens, used, value_dims, VALUE_DIM).T, keys, products)
-    products = (products.T * (scale / NARROW / tl.maximum(tl.sum(usable, 0), 1))).to(slope.data.dtype.element_ty)
-    products = tl.where(finite(products.to(tl.float32)), products, 0)
-    store_rows(slope, b, h, dims, dims < DIM, value_dims, VALUE_DIM, products)
+
+    sums += (job.to(tl.int64) * shards * ROWS + tl.arange(0, ROWS)[:, None]) * VALUE_WIDTH + value_dims[None, :]
+    tl.store(sums + shard * ROWS * VALUE_WIDTH, products.T)
+    tl.debug_barrier()
+    if tl.atomic_add(finished + job, 1, sem="acq_rel") == shards - 1:
+        total = tl.zeros([ROWS, VALUE_WIDTH], tl.float32)
+        for other in tl.range(shards, loop_unroll_factor=4):
+            total += tl.load(sums + other * ROWS * VALUE_WIDTH, cache_modifier=".cg")
+        mean = (total * (scale / NARROW / tl.maximum(tl.sum(usable, 0), 1))).to(slope.data.dtype.element_ty)
+        store_rows(slope, b, h, dims, dims < DIM, value_dims, VALUE_DIM, tl.where(finite(mean.to(tl.float32)), mean, 0))
 
 
 @triton.jit
-def add_slope(acc, q, slope, b, h, key_head, tokens, factor, channels, DIM: tl.constexpr, VALUE_DIM: tl.constexpr):
-    """acc + factor * q @ slope, in parts that fit beside a kernel's tiles in shared memory."""
-    for start in tl.range(0, DIM, 32, num_stages=1):
-        part = start + tl.arange(0, 32)
+def add_slope(acc, q, slope, b, h, key_head, tokens, factor, channels, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+              STEP: tl.constexpr = 32):  # fmt: skip
+    """acc + factor * q @ slope, STEP rows at a time: they must fit beside a kernel's tiles in shared memory."""
+    for start in tl.range(0, DIM, STEP, num_stages=1):
+        part = start + tl.arange(0, STEP)
         left = load_rows(q, b, h, tokens, tokens >= 0, part, DIM)
         right = load_rows(slope, b, key_head, part, part < DIM, channels, VALUE_DIM)
         acc = tl.dot((left * factor).to(right.dtype), right, acc)
@@ -56,8 +69,11 @@ def add_slope(acc, q, slope, b, h, key_head, tokens, factor, channels, DIM: tl.c
 def fit_slope(keys: Pooled, states: Tensor, scale: float) -> Tensor:
     (batch, heads, length, dim), value_dim = keys.k.shape, keys.v.shape[3]
     slope, width = keys.k.new_empty(batch, heads, dim, value_dim), padded(value_dim)
-    sparse_attn_slope[batch * heads * cdiv(dim, ROWS.value)](
-        *map(strided, (keys.k, keys.v, keys.summaries[0], states, keys.pinned, slope)), scale, heads,
-        max(1, states.shape[1] // heads), length, dim, value_dim, width, TILE=min(128, 16384 // width), num_stages=3,
+    jobs, shards = batch * heads * cdiv(dim, ROWS.value), planning.slope_shards(length)
+    sums = slope.new_empty(jobs, shards, ROWS.value, width, dtype=torch.float32)
+    sparse_attn_slope[jobs * shards](
+        *map(strided, (keys.k, keys.v, keys.summaries[0], states, keys.pinned, slope)), sums,
+        slope.new_zeros(jobs, dtype=torch.int32), scale, heads, max(1, states.shape[1] // heads), length, shards, dim,
+        value_dim, width, TILE=min(128, 16384 // width), num_stages=3,
     )  # fmt: skip
     return slope
