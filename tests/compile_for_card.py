@@ -89,7 +89,7 @@ CASES = {
 
 
 def described(kernel, folder):
-    found = {"name": kernel.name, "shared": kernel.metadata.shared}
+    found = {"name": kernel.name, "shared": kernel.metadata.shared, "fuses": kernel.metadata.enable_fp_fusion}
     if cubin := kernel.asm["cubin"]:
         (file := pathlib.Path(folder, "kernel.cubin")).write_bytes(cubin)
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file], text=True)

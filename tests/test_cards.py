@@ -13,7 +13,7 @@ KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
 def compiled(capability, backend, cases):
-    """The kernels, once each is known to fit."""
+    """The kernels, once each is known to fit, and to fuse its floating point though Triton's default is off."""
     command = [
         sys.executable,
         pathlib.Path(__file__).with_name("compile_for_card.py"),
@@ -21,9 +21,10 @@ def compiled(capability, backend, cases):
         backend,
         *cases,
     ]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "TRITON_DEFAULT_FP_FUSION": "0"}
     kernels = [json.loads(line) for line in subprocess.check_output(command, env=environment, text=True).splitlines()]
     assert [kernel for kernel in kernels if kernel["shared"] > KIB[capability] * 1024] == []
+    assert [kernel for kernel in kernels if not kernel["fuses"]] == []
     return kernels
 
 
