@@ -19,7 +19,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 import sparse_compile as sc
 from benchmarks.timing import dense_cudnn, milliseconds, print_machine
 from benchmarks.workloads import WORKLOADS, Rivals, Workload, workload
-from sparse_compile.kernels.backends.common import card
+from sparse_compile.kernels.primitives import card
 from sparse_compile.kernels.runtime import dispatch
 from sparse_compile.kernels.spec.tables import format_table
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .methods import decode, method_of
-from .runtime import backward, dispatch, forward, override, steps
+from .runtime import backward, dense, dispatch, forward, override, steps
 from .spec.limits import check_mask, check_tensors
 from .spec.masks import Mask
 from .spec.request import Request
@@ -41,25 +41,25 @@ def attention(
     """
     with _on_device(query):
         request = _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid, prior)
-        out, lse = forward.empty_output(query, value)
+        out, lse = dense.empty_output(query, value)
         if request.settings.auxiliary:
-            return out, lse, *forward.attend_to_all(request, out, lse)
+            return out, lse, *dense.attend_to_all(request, out, lse)
         advice = steps.Advice(module, request.settings)
         if run := steps.current.get():
             advice = run.advise(module, request.settings, query, key, value)
             request.settings, request.hints = advice.settings, advice.hints
-        if short := forward.why_short(request):
+        if short := dense.why_short(request):
             reason = request.settings.why_dense or advice.reason or short
-            return out, lse, *forward.stay_dense(request, out, lse, advice.module, reason)
+            return out, lse, *dense.stay_dense(request, out, lse, advice.module, reason)
         if advice.reason and not request.settings.trained:
-            return out, lse, *forward.stay_dense(request, out, lse, advice.module, advice.reason)
+            return out, lse, *dense.stay_dense(request, out, lse, advice.module, advice.reason)
         if (chosen := override.apply(request.settings)) is None:
-            return out, lse, *forward.stay_dense(request, out, lse, advice.module, override.REASON)
+            return out, lse, *dense.stay_dense(request, out, lse, advice.module, override.REASON)
         request.settings = chosen
         try:
             return out, lse, *forward.forward(request, out, lse, advice.module, advice.slot if prior is None else None)
         except dispatch.NoKernelError as error:
-            return out, lse, *forward.stay_dense(request, out, lse, advice.module, str(error))
+            return out, lse, *dense.stay_dense(request, out, lse, advice.module, str(error))
 
 
 @attention.register_fake
@@ -69,7 +69,7 @@ def _(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tuple[Tenso
     method = method_of(settings)
     blocks = query.new_empty(method.pattern_shape(query, key, settings), dtype=torch.uint8)
     saved = query.new_empty(method.saved_shape(query, key, settings, prior), dtype=torch.int32)
-    return *forward.empty_output(query, value), blocks, saved
+    return *dense.empty_output(query, value), blocks, saved
 
 
 @torch.library.custom_op("sparse_attn::block_sparse_attention", mutates_args=())
@@ -87,9 +87,9 @@ def block_sparse_attention(
     """Attend to the listed blocks. Returns the output, the log-sum-exp and the pattern."""
     with _on_device(query):
         request = _request(query, key, value, mask, None, None, scale, is_causal, settings, None)
-        out, lse = forward.empty_output(query, value)
+        out, lse = dense.empty_output(query, value)
         if override.is_dense():
-            return out, lse, forward.attend_to_all(request, out, lse)[0]
+            return out, lse, dense.attend_to_all(request, out, lse)[0]
         return out, lse, forward.forward_listed(request, index, counts, out, lse)
 
 
@@ -97,7 +97,7 @@ def block_sparse_attention(
 def _(query: Tensor, key: Tensor, value: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     settings = decode(arguments[5])
     shape = method_of(settings).pattern_shape(query, key, settings)
-    return *forward.empty_output(query, value), query.new_empty(shape, dtype=torch.uint8)
+    return *dense.empty_output(query, value), query.new_empty(shape, dtype=torch.uint8)
 
 
 @torch.library.custom_op("sparse_attn::attention_backward", mutates_args=())

@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 
 from sparse_compile.kernels.methods import method_of, parse
-from sparse_compile.kernels.runtime import backward, dispatch, first_call, forward
+from sparse_compile.kernels.runtime import backward, dense, dispatch, first_call, forward
 from sparse_compile.kernels.spec.masks import Mask
 from sparse_compile.kernels.spec.request import Hints, Request
 
@@ -47,7 +47,7 @@ def attend(dim, mask=None, trains=False, queries=TOKENS, heads=2, dtype=torch.bf
     method = method_of(settings)
     settings = method.with_grid(method.for_training(settings) if trains else method.for_inference(settings))
     request = Request(q, k, k, 0.1, mask or Mask(), settings, hints=Hints(grid_hint))
-    out, lse = forward.empty_output(q, k)
+    out, lse = dense.empty_output(q, k)
     blocks, saved = forward.forward(request, out, lse, "", None)
     if trains:
         backward.backward(request, blocks, saved, out, out, lse, lse)

@@ -17,8 +17,9 @@ from sparse_compile.kernels.spec.pattern import SKIP
 from sparse_compile.kernels.spec.request import Plan
 
 ROOT = pathlib.Path(__file__).parents[1]
-LAYERS = ["kernels.private", "kernels.spec", "kernels.backends", "kernels.methods", "kernels.runtime", "kernels.ops"]
-LAYERS += ["kernels.sdpa", "passes", ""]  # from the bottom up
+# From the bottom up.
+LAYERS = ["kernels.private", "kernels.spec", "kernels.primitives", "kernels.attention", "kernels.planning"]
+LAYERS += ["kernels.backends", "kernels.methods", "kernels.runtime", "kernels.ops", "kernels.sdpa", "passes", ""]
 
 
 def module_name(file):

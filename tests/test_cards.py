@@ -33,8 +33,8 @@ def names(kernels):
 
 
 def test_every_kernel_fits_a_geforce():
-    sources = pathlib.Path(__file__).parents[1] / "kernels" / "backends"
-    text = "".join(path.read_text() for folder in ("common", "portable") for path in (sources / folder).glob("*.py"))
+    sources = pathlib.Path(__file__).parents[1] / "kernels"
+    text = "".join(path.read_text() for path in sources.rglob("*.py") if "hopper" not in path.parts)
     cases = ["default:128", "gridded:128", "biased:128", "causal_training:128", "presets:128", "--lower-only"]
     assert names(compiled(86, "portable", cases)) == set(re.findall(r"def (sparse_attn_\w+)", text))
 

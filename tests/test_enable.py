@@ -308,7 +308,7 @@ def test_auto_is_dense_on_a_gpu_with_no_fast_kernel_and_a_preset_is_not(why, mon
     monkeypatch.setattr(decide, "available", lambda *_: ("plain",) if why != "Triton" else ("portable", "plain"))
     monkeypatch.setattr(decide, "_why_no_triton", decide._why_no_triton.__wrapped__)
     monkeypatch.setattr(decide, "load", backends.load.__wrapped__)
-    monkeypatch.setitem(sys.modules, "sparse_compile.kernels.backends.portable", None)
+    monkeypatch.setitem(sys.modules, "sparse_compile.kernels.planning.portable", None)
     with torch._subclasses.FakeTensorMode():
         call = Attention(*[torch.empty(1, 1, 600, 64, dtype=torch.bfloat16, device="cuda")] * 3)
     auto, sla = (

@@ -7,7 +7,7 @@ from reference import assert_close, attention, error
 from test_narrow_blocks import drawn, expected, solved
 
 import sparse_compile as sc
-from sparse_compile.kernels.backends.common import card
+from sparse_compile.kernels.primitives import card
 from sparse_compile.kernels.runtime import dispatch
 from sparse_compile.kernels.spec.precision import INT8
 

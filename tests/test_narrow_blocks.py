@@ -6,8 +6,8 @@ import pytest
 import torch
 from reference import EPSILON, assert_close, attention, causal, error, for_query_heads, summarised_attention
 
-from sparse_compile.kernels.backends.plain.pool import summarise
-from sparse_compile.kernels.runtime import dispatch, forward
+from sparse_compile.kernels.planning.reference.pool import summarise
+from sparse_compile.kernels.runtime import dense, dispatch
 from sparse_compile.kernels.spec.masks import Mask
 from sparse_compile.kernels.spec.pattern import SUMMARY, WHOLE, cdiv
 from sparse_compile.kernels.spec.precision import INT8, NATIVE
@@ -38,7 +38,7 @@ def drawn(path, n_q, n_k, dim, kind="plain", heads=(2, 1), precision=NATIVE, val
 
 
 def solved(problem):
-    out, lse = forward.empty_output(problem.q, problem.v)
+    out, lse = dense.empty_output(problem.q, problem.v)
     dispatch.forward(problem, out.fill_(torch.nan), lse)
     return out, lse
 

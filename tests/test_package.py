@@ -71,7 +71,7 @@ attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x, sca
 x = torch.randn(1, 1, 4096, 16)
 out = torch.compile(attend, backend="sparse_attn", options={"preset": "sla"})(x)
 assert not torch.allclose(out, attend(x), atol=1e-2)
-assert "sparse_compile.kernels.backends.portable" not in sys.modules
+assert "sparse_compile.kernels.planning.portable" not in sys.modules
 print(sys.modules["sparse_compile.kernels.ops"].__file__)
 """
     environment = os.environ | {"PYTHONPATH": str(site)}

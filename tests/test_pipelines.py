@@ -7,7 +7,7 @@ from models import skip_inductor
 from reference import assert_close, attention, clustered, head_errors
 
 import sparse_compile as sc
-from sparse_compile.kernels.backends import plain
+from sparse_compile.kernels.planning.reference import PLANNER
 from sparse_compile.schedule import NoReuseWarning
 
 SPARSE = {"min_tokens": 512, "keep": 0.4}
@@ -123,7 +123,7 @@ def count_calls(monkeypatch, module, name):
 
 
 def test_the_branches_share_an_order_that_lasts_for_some_steps(monkeypatch):
-    orders = count_calls(monkeypatch, plain.BACKEND.planner, "content_order")
+    orders = count_calls(monkeypatch, PLANNER, "content_order")
     pipe, inputs = wan()
     generate(sc.enable(pipe, **SPARSE), inputs, 6)
     assert len(orders) == 2 * 2 * zoo.HEADS  # two layers, at steps 1 and 5

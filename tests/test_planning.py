@@ -9,7 +9,7 @@ import torch
 from reference import assert_close, clustered
 
 from sparse_compile.kernels import backends
-from sparse_compile.kernels.backends.plain import features as plain_features
+from sparse_compile.kernels.planning.reference import features as plain_features
 from sparse_compile.kernels.spec.masks import Mask
 from sparse_compile.kernels.spec.pattern import WHOLE, to_slots
 from sparse_compile.kernels.spec.planning import Description, Ends, Pins, Ranking
@@ -100,7 +100,7 @@ def test_runs_of_the_cube_order_are_cubes():
 
 def test_features_and_order(case):
     """The two start their searches apart, so distances are compared, and how tight the blocks come out."""
-    from sparse_compile.kernels.backends.portable.features import describe_tokens
+    from sparse_compile.kernels.planning.portable.features import describe_tokens
 
     tokens = case.k.shape[2]
     description = Description("qk", 8) if case.real is None else Description("qk", 16, (2, 16, tokens // 32 - 1), 9)

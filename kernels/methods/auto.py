@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends import plain
-from ..backends.base import Planner
-from ..backends.plain.pool import summarise
+from ..attention.reference import blocks as reference
+from ..planning import Planner
+from ..planning.reference.pool import summarise
 from ..spec.checks import SelfTestError, assert_near
 from ..spec.masks import Mask
 from ..spec.pattern import NARROW, SUMMARY, cdiv, padded, per_block, to_slots, token_flags
@@ -145,7 +145,7 @@ class Auto(Method):
             problem = self.plan(request, planner).problem.to(k.device)
             if (problem.blocks == SUMMARY).float().mean() < 0.25:
                 raise SelfTestError("planning found no sparsity in clustered tokens")
-            plain.BACKEND.forward(problem, out := torch.empty_like(v), torch.empty(v.shape[:3], dtype=torch.float32))
+            reference.forward(problem, out := torch.empty_like(v), torch.empty(v.shape[:3], dtype=torch.float32))
             assert_near([out], [F.scaled_dot_product_attention(k.float(), k.float(), v.float(), scale=8.0)], 0.1)
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..backends.base import Planner
+from ..planning import Planner
 from ..spec.checks import assert_near
 from ..spec.layout import Layout
 from ..spec.pattern import NARROW, block_means, cdiv

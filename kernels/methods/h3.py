@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.base import Planner
+from ..planning import Planner
 from ..spec.layout import Layout
 from ..spec.pattern import cdiv
 from ..spec.request import Plan, Request

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.base import Planner
+from ..planning import Planner
 from ..spec.pattern import token_flags
 from ..spec.planning import ORDINARY, PADDING, PROTECTED, TRIAL_RUN, Description, Statistics
 from ..spec.request import Request

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..backends.base import Planner
+from ..planning import Planner
 from ..spec.pattern import PARTIAL, SKIP, per_block
 from ..spec.request import Plan, Request
 from ..spec.settings import share_of

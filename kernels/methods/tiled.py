@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from ..backends.base import Planner
+from ..planning import Planner
 from ..spec.layout import Layout
 from ..spec.pattern import SKIP, cdiv, per_block, to_slots, token_flags
 from ..spec.planning import Moments

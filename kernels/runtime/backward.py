@@ -11,7 +11,7 @@ from ..spec.precision import PRECISIONS
 from ..spec.request import Plan, Request
 from ..spec.settings import Settings
 from . import dispatch, first_call
-from .forward import is_short
+from .dense import is_short
 
 
 def backward(

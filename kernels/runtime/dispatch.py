@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.base import Backend, Name, Planner
+from ..backends import Backend, Name
 from ..methods import method_of
+from ..planning import Planner
 from ..spec.checks import SelfTestError
 from ..spec.problem import Problem
 from ..spec.request import Plan, Request

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..backends.plain.sample import spread_out
+from ..primitives.reference import spread_out
 from ..spec.masks import HIDING_BIAS, Mask
 from ..spec.pattern import PARTIAL, SKIP, SUMMARY, WHOLE, per_block
 from ..spec.planning import PROBES

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..backends import plain
-from ..backends.base import Backend, Planner
-from ..backends.plain.attention import mark_index
-from ..backends.plain.pool import summarise
+from ..attention.reference.blocks import mark_index
+from ..backends import Backend, load
+from ..planning import Planner
+from ..planning.reference.pool import summarise
 from ..spec.checks import assert_near
 from ..spec.masks import Mask
 from ..spec.pattern import SKIP, SUMMARY, WHOLE, cdiv
@@ -18,16 +18,16 @@ TOKENS = 656
 def check_forward(backend: Backend, like: Problem) -> None:
     with torch.device("cpu"):
         problem = _problem(like)
-        assert_near(_solve(backend, problem.to(like.q.device)), _solve(plain.BACKEND, problem))
+        assert_near(_solve(backend, problem.to(like.q.device)), _solve(load("plain"), problem))
 
 
 def check_backward(backend: Backend, like: Problem) -> None:
     with torch.device("cpu"):
         problem = _problem(like)
-        out, lse = _solve(plain.BACKEND, problem)
+        out, lse = _solve(load("plain"), problem)
         tensors = (out, problem.v.flip(2), lse, torch.zeros_like(lse))
         got = backend.backward(problem.to(like.q.device), *(x.to(like.q.device) for x in tensors))
-        assert_near(got, plain.BACKEND.backward(problem, *tensors))
+        assert_near(got, load("plain").backward(problem, *tensors))
 
 
 def check_marking(planner: Planner, device: torch.device) -> None:

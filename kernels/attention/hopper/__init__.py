@@ -1,0 +1,1 @@
+"""Gluon attention kernels for Hopper cards (H100, H200)."""

@@ -1,0 +1,261 @@
+"""The forward kernel for Hopper: what a warp group does with one row of the lists, and the launch."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...primitives.launch import Kernel, sealed
+from ...primitives.tiles import (
+    LOG2E,
+    NO_MAXIMUM,
+    address,
+    mask_arguments,
+    place_of,
+    quantize_queries,
+    strided,
+    tokens_in,
+)
+from ...spec.pattern import cdiv, padded
+from ...spec.problem import Problem
+from ..lists import (
+    OWN_END,
+    PARTIAL,
+    SUMMARY,
+    WHOLE,
+    Loop,
+    forward_lists,
+    start_loop,
+    start_shared_loop,
+    summaries_share,
+    summary_octaves,
+    tiles_of,
+)
+from ..portable import forward as portable
+from ..portable.exact_rows import attend_exact_rows
+from ..quantize import prepare
+from .compat import gl, gluon, warpgroup_mma
+from .rows import (
+    ROWS,
+    allocate_rows,
+    per_row,
+    product_layout,
+    publish,
+    read_rows,
+    row_indices,
+    write_rows,
+    zero_rows,
+)
+from .scheduler import Sizes, Work, programs, run_jobs
+from .softmax import run_tiles
+from .stream import (
+    Config,
+    Feed,
+    acquire,
+    can_stream,
+    describe,
+    open_ring,
+    produce_for_pair,
+    ready_barriers,
+    release,
+    successor,
+)
+
+
+class Call(NamedTuple):
+    """The kernel's tensors, beside those that it streams."""
+
+    q: Any
+    q_order: Any
+    int8: Any
+    mask: Any
+    lists: Any
+    out: Any
+    lse: Any
+
+
+@gluon.jit
+def enter_queries(call, sizes, job, offset, first_turn, C: gl.constexpr):
+    """The work and the feed of the group `offset` rows into a job. The last pair may lack its second block."""
+    tiles = gl.cdiv(sizes.n_q, C.groups * ROWS)
+    tile, b, h = place_of(job, tiles, sizes.heads)
+    first_row = (tiles - 1 - tile) * (C.groups * ROWS) + offset  # causal attention's longest rows go first
+    rows, columns = gl.cdiv(sizes.n_q, C.held_block), gl.cdiv(sizes.n_k, C.block)
+    row = (b * sizes.heads + h) * rows + gl.minimum(first_row // C.held_block, rows - 1)
+    loop = start_loop(call.lists, row, columns, C.block, C.tile, OWN_END)
+    if C.paired:
+        exists = (first_row // C.held_block < rows).to(gl.int32)
+        loop = Loop(loop.entries, loop.whole * exists, loop.summary * exists, loop.end * exists)
+    if C.sloped:
+        loop = Loop(loop.entries, loop.whole, loop.summary, loop.end + 1)
+    key_head = h.to(gl.int32) // sizes.group
+    work = Work(b, h, key_head.to(gl.int64), sizes.n_q, sizes.n_k, sizes.scale, first_row, row)
+    return work, Feed(loop, b.to(gl.int32), key_head, sizes.n_k, first_turn)
+
+
+@gluon.jit
+def _load_queries(call, work, C: gl.constexpr):
+    return read_rows(call.q, call.q_order, work.b, work.h, work.key_head, work.first, work.n_q, C)
+
+
+@gluon.jit
+def _times_slope(queries, feed, keys, values, C: gl.constexpr):
+    last = feed.loop.end - 1
+    nothing = successor(feed, last, C)
+    acquire(keys, feed, last, C)
+    release(keys, feed, last, nothing, C)
+    slope = acquire(values, feed, last, C).slice(0, C.width)
+    product = warpgroup_mma(queries, slope, zero_rows(C.width, product_layout(C.width)), use_acc=False)
+    release(values, feed, last, nothing, C)
+    return product
+
+
+@gluon.jit
+def _attend(call, work, queries, shared, feed, keys, values, buffers, C: gl.constexpr):
+    """One group's output and log-sum-exp. `shared` is the feed that it shares with its pair."""
+    SCORES: gl.constexpr = product_layout(C.tile, 256 // C.score_bits)
+    OUTPUT: gl.constexpr = product_layout(C.width)
+    q_scales, offset = 1.0, 0.0
+    if C.int8:
+        if C.sloped:
+            publish(buffers[0], queries)
+        dims = gl.arange(0, C.width, gl.SliceLayout(0, queries.type.layout))
+        queries, q_scales, offset = quantize_queries(queries, call.int8.centre, work.b, work.key_head, dims)
+        q_scales, offset = per_row(q_scales, SCORES), per_row(offset, SCORES)
+    publish(buffers[1], queries)
+    queries = buffers[1]
+    if C.in_registers:
+        queries = queries.load(gl.DotOperandLayout(0, SCORES, 32 // C.score_bits))
+
+    rows = work.first + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    top = gl.full([ROWS], NO_MAXIMUM, gl.float32, gl.SliceLayout(1, SCORES))
+    total = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
+    acc = zero_rows(C.width, OUTPUT)
+    if C.paired:
+        if shared.loop.end > 0:
+            acc, top, total = run_tiles(acc, top, total, queries, q_scales, rows, call, work, shared, keys, values,
+                                        shared.loop.whole, shared.loop.end, WHOLE, C)  # fmt: skip
+    OWN: gl.constexpr = C.own
+    for kind in gl.static_range(PARTIAL, (SUMMARY if C.summaries else WHOLE) + 1):
+        first, end = tiles_of(feed.loop, kind)
+        if kind == SUMMARY:
+            top, end = top - summary_octaves(C.block), end - C.sloped
+        kept_top, kept_total = top, total
+        if first < end:
+            acc, top, total = run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, values,
+                                        first, end, kind, OWN)  # fmt: skip
+    totals = per_row(total, OUTPUT)[:, None]
+    acc *= gl.where(totals == 0, 0.0, 1 / totals)
+    if C.sloped:
+        share = per_row(summaries_share(top, total, kept_top, kept_total), OUTPUT)
+        acc += share[:, None] * _times_slope(buffers[0], feed, keys, values, C)
+    if C.summaries:
+        top += summary_octaves(C.block)
+    return acc, (top + gl.log2(total)) * (1 / LOG2E) + offset * work.scale
+
+
+@gluon.jit
+def _store(call, work, results, buffers, C: gl.constexpr):
+    out, lse = results
+    tokens, dims = row_indices(call.q_order, work.b, work.key_head, work.first, work.n_q, C.width)
+    rows = work.first + gl.arange(0, ROWS, lse.type.layout)
+    row_tokens = tokens_in(call.q_order, work.b, work.key_head, rows, work.n_q)
+    write_rows(call.out, work.b, work.h, tokens, dims, C.dim, out, buffers[0])
+    gl.store(address(call.lse, work.b, work.h, row_tokens), lse, mask=row_tokens >= 0)
+
+
+@gluon.jit
+def _attend_once(call, work, shared, feed, keys, values, buffers, C: gl.constexpr):
+    results = _attend(call, work, _load_queries(call, work, C), shared, feed, keys, values, buffers, C)
+    _store(call, work, results, buffers, C)
+
+
+@gluon.jit
+def _run_pair(call, sizes, keys, values, buffers, other_buffers, C: gl.constexpr):
+    """A pair leaves the ring out of phase, so its program takes no second job."""
+    work, even = enter_queries(call, sizes, gl.program_id(0), 0, 0, C)
+    other_work, odd = enter_queries(call, sizes, gl.program_id(0), ROWS, 0, C)
+    loop = start_shared_loop(call.lists, work.row, gl.cdiv(work.n_k, C.block), C.block, C.tile)
+    shared = Feed(loop, even.batch, even.head, work.n_k, 0)
+    even = Feed(even.loop, even.batch, even.head, work.n_k, loop.end)
+    odd = Feed(odd.loop, even.batch, even.head, work.n_k, loop.end + 1)
+    ready_barriers()
+    gl.warp_specialize(
+        [
+            (_attend_once, (call, work, shared, even, keys, values, buffers, C)),
+            (_attend_once, (call, other_work, shared, odd, keys, values, other_buffers, C)),
+            (produce_for_pair, (keys, values, shared, even, odd, C)),
+        ],
+        [4, 1],
+        [232, 40],
+    )
+
+
+@gluon.jit
+def _allocate(TYPE: gl.constexpr, C: gl.constexpr):
+    """A group's buffers for its output and for its queries."""
+    buffer = allocate_rows(C.width, TYPE)
+    return buffer, allocate_rows(C.width, gl.int8) if C.int8 else buffer
+
+
+@Kernel
+@gluon.jit(do_not_specialize=["jobs", "heads", "group", "n_q", "n_k"])
+def sparse_attn_hopper_forward(k, v, summary_k, summary_v, slope, call, scale, jobs, heads, group, n_q, n_k,
+                               C: gl.constexpr):  # fmt: skip
+    sizes = Sizes(scale, jobs, heads, group, n_q, n_k)
+    keys, values = open_ring(k, summary_k, C), open_ring(v, summary_v, C, slope)
+    buffers = _allocate(v.dtype, C)
+    other_buffers = _allocate(v.dtype, C) if C.groups == 2 else buffers
+    if C.paired:
+        _run_pair(call, sizes, keys, values, buffers, other_buffers, C)
+    else:
+        run_jobs(enter_queries, _load_queries, _attend, _store, call, sizes, keys, values, buffers, other_buffers, C)
+
+
+def supports(problem: Problem) -> bool:
+    dim = problem.q.shape[3]
+    streamed = (problem.k, problem.v, *(problem.summaries or ()))
+    if problem.is_narrow and not problem.summaries:
+        return False
+    return dim == problem.v.shape[3] and 32 < dim <= 128 and all(map(can_stream, streamed))
+
+
+def fixed_settings(problem: Problem) -> tuple[int, int, int, int, bool, int]:
+    """The first fields of a `Config` for a kernel that holds queries."""
+    dim = problem.q.shape[3]
+    return dim, padded(dim), *problem.block_size, problem.summaries is not None, problem.precision.score_bits
+
+
+def configure(problem: Problem) -> Config:
+    """The fastest of the settings that were timed on an H100."""
+    fixed, dim, (block_q, block_k) = fixed_settings(problem), problem.q.shape[3], problem.block_size
+    frozen = problem.v.dtype == torch.bfloat16
+    sloped, tile = problem.slope is not None, 128 if problem.is_narrow else block_k
+    if dim <= 64:
+        return Config(*fixed, tile=tile, groups=1, stages=2, frozen=frozen, overlap=frozen, sloped=sloped)
+    if block_q == 64:
+        return Config(*fixed, tile=64, groups=2, stages=6, in_registers=True, frozen=frozen)
+    if block_k == 64:
+        return Config(*fixed, tile=64, groups=2, stages=4, in_registers=True, frozen=frozen)
+    return Config(*fixed, tile=128, groups=2, stages=3, frozen=frozen, overlap=frozen, sloped=sloped)
+
+
+def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    batch, heads = problem.q.shape[:2]
+    config = configure(problem)
+    lists = forward_lists(problem, config.paired)
+    prepared = prepare(problem)
+    streamed = [describe(x, config, by_block=True) for x in (prepared.k, prepared.v)]
+    streamed += [describe(x, config) for x in (prepared.summary_k, prepared.summary_v, problem.slope)]
+    jobs = batch * heads * cdiv(problem.query_slots, 64 * config.groups)
+    call = Call(
+        strided(problem.q), strided(problem.q_order), prepared.int8, mask_arguments(problem.mask), lists,
+        strided(out), strided(lse),
+    )  # fmt: skip
+    sparse_attn_hopper_forward[programs(jobs, config, out.device)](
+        *streamed, sealed(call), problem.scale, jobs, heads, problem.group, problem.query_slots, problem.k.shape[2],
+        config, **config.options,
+    )  # fmt: skip
+    if config.frozen:
+        portable.launch(problem, prepared, lists, out, lse, redo=True)
+    attend_exact_rows(problem, out, lse)

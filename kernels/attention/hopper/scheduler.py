@@ -1,0 +1,112 @@
+"""Hands out the jobs of a launch. A job is one row of the lists, for one warp group or two.
+
+A new program would leave the tensor cores idle for microseconds, until its first tiles had arrived. So a program with
+two groups stays on its SM: its producer warp takes a ticket for the next job, posts it to the groups, and streams on
+while they finish the job before. Lone groups need none of this, because several share an SM.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from ..lists import TICKETS
+from .compat import barrier, gl, gluon, mbarrier
+from .rows import ROWS
+from .stream import Config, barriers, fill, next_turn, produce, ready_barriers
+
+
+class Sizes(NamedTuple):
+    scale: Any
+    jobs: Any
+    heads: Any
+    group: Any
+    n_q: Any
+    n_k: Any
+
+
+class Work(NamedTuple):
+    """Where a group works, and what it needs to mask its tiles."""
+
+    b: Any
+    h: Any
+    key_head: Any
+    n_q: Any
+    n_k: Any
+    scale: Any
+    first: Any  # of the slots that it holds
+    row: Any  # of the lists
+
+
+class Mailbox(NamedTuple):
+    slot: Any
+    full: Any
+    empty: Any
+
+
+def programs(jobs: int, config: Config, device: torch.device) -> int:
+    return min(jobs, _sm_count(device)) if config.groups == 2 and not config.paired else jobs
+
+
+@functools.cache
+def _sm_count(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+
+
+@gluon.jit
+def _produce(ENTER: gl.constexpr, call, sizes, mailbox, first, second, C: gl.constexpr):
+    """A program's own number is its first job."""
+    job, done, turn = gl.program_id(0), 0, 0
+    while job < sizes.jobs:
+        feed = ENTER(call, sizes, job, 0, turn, C)[1]
+        produce(first, second, feed, C)
+        job = gl.atomic_add(call.lists.ends + TICKETS, 1, sem="relaxed") + gl.num_programs(0)
+        mbarrier.wait(mailbox.empty, (done & 1) ^ 1)
+        mailbox.slot.store(gl.full([1], job, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+        barrier()
+        mbarrier.arrive(mailbox.full, count=1)
+        done, turn = done + 1, next_turn(feed, C)
+
+
+@gluon.jit
+def _consume(ENTER: gl.constexpr, LOAD: gl.constexpr, COMPUTE: gl.constexpr, STORE: gl.constexpr, call, sizes, offset,
+          mailbox, first, second, buffers, C: gl.constexpr):  # fmt: skip
+    """The next job's rows are on their way while this one's results are stored."""
+    job, done = gl.program_id(0), 0
+    work, feed = ENTER(call, sizes, job, offset, job * 0, C)
+    held = LOAD(call, work, C)
+    while job < sizes.jobs:
+        results = COMPUTE(call, work, held, feed, feed, first, second, buffers, C)
+        mbarrier.wait(mailbox.full, done & 1)
+        job = gl.sum(mailbox.slot.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+        barrier()
+        mbarrier.arrive(mailbox.empty, count=1)
+        finished, done = work, done + 1
+        work, feed = ENTER(call, sizes, gl.minimum(job, sizes.jobs - 1), offset, next_turn(feed, C), C)
+        held = LOAD(call, work, C)
+        STORE(call, finished, results, buffers, C)
+        barrier()
+
+
+@gluon.jit
+def run_jobs(ENTER: gl.constexpr, LOAD: gl.constexpr, COMPUTE: gl.constexpr, STORE: gl.constexpr, call, sizes, first,
+             second, buffers, other_buffers, C: gl.constexpr):  # fmt: skip
+    """A kernel, from its four parts. ENTER gives a job's work and feed, and LOAD the rows that a group holds."""
+    if C.groups == 1:
+        work, feed = ENTER(call, sizes, gl.program_id(0), 0, 0, C)
+        ready_barriers()
+        fill(first, second, feed, C)
+        STORE(call, work, COMPUTE(call, work, LOAD(call, work, C), feed, feed, first, second, buffers, C), buffers, C)
+    else:
+        slot = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        mailbox = Mailbox(slot, barriers(1, 1).index(0), barriers(1, 2).index(0))
+        ready_barriers()
+        gl.warp_specialize(
+            [
+                (_consume, (ENTER, LOAD, COMPUTE, STORE, call, sizes, 0, mailbox, first, second, buffers, C)),
+                (_consume, (ENTER, LOAD, COMPUTE, STORE, call, sizes, ROWS, mailbox, first, second, other_buffers, C)),
+                (_produce, (ENTER, call, sizes, mailbox, first, second, C)),
+            ],
+            [4, 1],
+            [240, 24],
+        )

@@ -1,0 +1,5 @@
+"""Triton attention kernels for every card."""
+
+from . import backward, forward
+
+__all__ = ["backward", "forward"]

@@ -1,0 +1,245 @@
+"""The forward kernel for every card: one program for each tile of queries."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...primitives import card
+from ...primitives.launch import Kernel
+from ...primitives.tiles import (
+    LOG2E,
+    NO_MAXIMUM,
+    address,
+    apply_mask,
+    load_rows,
+    mask_arguments,
+    online_softmax,
+    place,
+    quantize_queries,
+    scale_scores,
+    store_rows,
+    strided,
+    thread_sums,
+    tokens_in,
+)
+from ...spec.pattern import cdiv
+from ...spec.problem import Problem
+from ..lists import (
+    GATHERED,
+    NARROW,
+    PARTIAL,
+    SUMMARY,
+    SUMMARY_TOKENS,
+    WHOLE,
+    Lists,
+    Loop,
+    ask_to_redo,
+    forward_lists,
+    hide_summaries,
+    redo_flag,
+    start_loop,
+    summaries_share,
+    summary_bits,
+    summary_octaves,
+    tile_blocks,
+    tile_columns,
+    tile_scales,
+    tiles_of,
+)
+from ..quantize import Prepared, prepare, value_units
+from .exact_rows import attend_exact_rows
+
+REDO_ROWS = tl.constexpr(32)  # rows of the pattern that one program checks
+THREE_PROGRAMS = 65536 // (3 * 128) // 8 * 8  # the registers of a thread, with so many of four warps on an SM
+BUSY_WARPS = 8  # on an SM: two for each scheduler, so that one's softmax overlaps the other's products
+# Around this number fp32 counts in ones, so an integer sum that starts from its bits is a float with no conversion.
+ZERO, ZERO_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
+
+
+class Keys(NamedTuple):
+    """The keys, or the summary keys, as one kernel argument."""
+
+    k: Any
+    v: Any
+
+
+@triton.jit
+def _int8_product(queries, k, RAISED: tl.constexpr):
+    """In fp32. RAISED adds ZERO to it, which costs the caller nothing to take off with the row's maximum."""
+    if RAISED:
+        start = tl.full([queries.shape[0], k.shape[0]], ZERO_BITS, tl.int32)
+        return tl.dot(queries, k.T, start, out_dtype=tl.int32).to(tl.float32, bitcast=True)
+    else:
+        return tl.dot(queries, k.T, out_dtype=tl.int32).to(tl.float32)
+
+
+@triton.jit
+def _add_values(panels, decay, p, v, b, h, columns, real, VALUE_DIM: tl.constexpr, FP16_SUMS: tl.constexpr):
+    PANEL: tl.constexpr = panels[0].shape[1]
+    added = ()
+    for j in tl.static_range(len(panels)):
+        values = load_rows(v, b, h, columns, real, j * PANEL + tl.arange(0, PANEL), VALUE_DIM, len(panels) * PANEL)
+        if FP16_SUMS:  # of one tile only, so their rounding does not grow with the row
+            of_tile = tl.dot(p.to(tl.float16), values, out_dtype=tl.float16)
+            panel = tl.fma(panels[j], decay[:, None], of_tile.to(tl.float32))
+        else:
+            panel = tl.dot(p.to(values.dtype), values, panels[j] * decay[:, None])
+        added += (panel,)  # type: ignore[assignment]
+    return added
+
+
+@triton.jit
+def add_slope(acc, q, slope, b, h, key_head, tokens, factor, channels, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+              STEP: tl.constexpr = 32):  # fmt: skip
+    """acc + factor * q @ slope, STEP rows at a time: they must fit beside a kernel's tiles in shared memory."""
+    for start in tl.range(0, DIM, STEP, num_stages=1):
+        part = start + tl.arange(0, STEP)
+        left = load_rows(q, b, h, tokens, tokens >= 0, part, DIM)
+        right = load_rows(slope, b, key_head, part, part < DIM, channels, VALUE_DIM)
+        acc = tl.dot((left * factor).to(right.dtype), right, acc)
+    return acc
+
+
+@triton.jit
+def _attend(
+    tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, out, lse, scale, heads, group, n_q, n_k,
+    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr, FROZEN: tl.constexpr,
+):  # fmt: skip
+    key_head = h // group
+    row = (b * heads + h) * tl.cdiv(n_q, BLOCK_Q) + tile * TILE_Q // BLOCK_Q
+    loop = start_loop(lists, row, tl.cdiv(n_k, BLOCK_K), BLOCK_K, TILE_K)
+    whole = loop.whole + FROZEN  # a tile that every row sees goes into the maximum
+    if BLOCK_K == NARROW:  # the spare entries need a mask
+        whole = tl.maximum(whole, GATHERED * BLOCK_K // TILE_K)
+    loop = Loop(loop.entries, tl.minimum(whole, loop.summary), loop.summary, loop.end)
+
+    rows, lanes, dims = tile * TILE_Q + tl.arange(0, TILE_Q), tl.arange(0, TILE_K), tl.arange(0, WIDTH)
+    tokens = tokens_in(q_order, b, key_head, rows, n_q)
+    queries = load_rows(q, b, h, tokens, tokens >= 0, dims, DIM)
+    offset = tl.zeros([TILE_Q], tl.float32)
+    if int8 is not None:
+        queries, q_scales, offset = quantize_queries(queries, int8.centre, b, key_head, dims)
+
+    top = tl.full([TILE_Q], NO_MAXIMUM, tl.float32)
+    total = tl.zeros([TILE_Q], tl.float32)
+    RAISED: tl.constexpr = FROZEN and int8 is not None and TILE_K <= BLOCK_K  # where a tile has one scale
+    # Triton spreads a product that is wider than tall over warps by columns, and its weights then cross shared memory.
+    PANEL: tl.constexpr = min(VALUE_WIDTH, TILE_Q)
+    panels = (tl.zeros([TILE_Q, PANEL], tl.float32),) * (VALUE_WIDTH // PANEL)
+    for kind in tl.static_range(PARTIAL, (WHOLE if summaries is None else SUMMARY) + 1):
+        first, end = tiles_of(loop, kind)
+        source, length = keys, n_k
+        if kind == SUMMARY:
+            source, length, top = summaries, n_k // min(BLOCK_K, SUMMARY_TOKENS), top - summary_octaves(BLOCK_K)
+        kept_top, kept_total, sums = top, total, tl.zeros([TILE_Q, 4], tl.float32)
+        upcoming = tile_blocks(loop, first, kind, BLOCK_K, TILE_K)
+        for i in range(first, end):
+            # Read a tile ahead, the list takes no stage from the pipeline of keys and values.
+            blocks, upcoming = upcoming, tile_blocks(loop, i + 1, kind, BLOCK_K, TILE_K)
+            columns = tile_columns(loop, i, blocks, lanes, kind, BLOCK_K)
+            real = None if kind == WHOLE else columns < length
+            k = load_rows(source.k, b, key_head, columns, real, dims, DIM)
+            unit = tl.full([TILE_Q], LOG2E, tl.float32) * scale
+            if int8 is None:
+                s = tl.dot(queries, k.T)
+            else:
+                s = _int8_product(queries, k, RAISED and kind != PARTIAL)
+                q_scales = tl.where(top > float("inf"), top, q_scales)  # never: this gives them the layout of `top`
+                k_scale = tile_scales(int8, b, key_head, blocks, lanes, n_k, kind, BLOCK_K)
+                s, unit = scale_scores(s, unit, q_scales, k_scale, kind == PARTIAL)
+            if kind == PARTIAL:
+                s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale)
+            if kind == SUMMARY:
+                s = hide_summaries(s, summary_bits(lists, row, tl.cdiv(n_k, BLOCK_K), loop, i, lanes, BLOCK_K), lanes)
+            if FROZEN and kind != PARTIAL:  # see `ask_to_redo`
+                p = tl.exp2(s * unit[:, None] - (top + ZERO * unit if RAISED else top)[:, None])
+                decay, sums = tl.full([TILE_Q], 1, tl.float32), sums + thread_sums(p)
+            else:
+                p, decay, top, total = online_softmax(s, top, total, unit)
+            panels = _add_values(panels, decay, p, source.v, b, key_head, columns, real, VALUE_DIM, ranges is not None)
+        if FROZEN and kind != PARTIAL:
+            total += tl.sum(sums, 1)
+
+    if FROZEN:
+        ask_to_redo(lists, row, rows, total)
+    tokens = tokens_in(q_order, b, key_head, rows, n_q)
+    for j in tl.static_range(len(panels)):
+        channels, result = j * PANEL + tl.arange(0, PANEL), panels[j] * tl.where(total == 0, 0, 1 / total)[:, None]
+        if ranges is not None:
+            result *= value_units(ranges, (b * heads + h) // group, channels, VALUE_WIDTH)
+        if slope is not None:
+            share = summaries_share(top, total, kept_top, kept_total)[:, None]
+            result = add_slope(result, q, slope, b, h, key_head, tokens, share, channels, DIM, VALUE_DIM)
+        store_rows(out, b, h, tokens, tokens >= 0, channels, VALUE_DIM, result)
+    if summaries is not None:
+        top += summary_octaves(BLOCK_K)
+    tl.store(address(lse, b, h, tokens), (top + tl.log2(total)) / LOG2E + offset * scale, mask=tokens >= 0)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "rows_to_check"])
+def sparse_attn_forward(
+    q, q_order, keys, summaries, slope, int8, ranges, mask, lists, out, lse, scale, heads, group, n_q, n_k,
+    rows_to_check, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
+    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr, FROZEN: tl.constexpr,
+):  # fmt: skip
+    if rows_to_check is None:
+        tile, b, h = place(tl.cdiv(n_q, TILE_Q), heads)
+        _attend(tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, out, lse, scale, heads,
+                group, n_q, n_k, DIM, VALUE_DIM, WIDTH, VALUE_WIDTH, BLOCK_Q, BLOCK_K, TILE_Q, TILE_K,
+                FROZEN)  # fmt: skip
+    else:
+        rows = tl.program_id(0).to(tl.int64) + tl.arange(0, REDO_ROWS) * tl.num_programs(0)
+        if tl.max(tl.load(redo_flag(lists, rows), mask=rows < rows_to_check, other=0), 0) != 0:
+            for row in range(tl.program_id(0), rows_to_check, tl.num_programs(0)):
+                head = tl.cast(row // tl.cdiv(n_q, BLOCK_Q), tl.int64)
+                if tl.load(redo_flag(lists, row)) != 0:
+                    _attend(row % tl.cdiv(n_q, BLOCK_Q), head // heads, head % heads, q, q_order, keys, summaries,
+                            slope, int8, ranges, mask, lists, out, lse, scale, heads, group, n_q, n_k, DIM, VALUE_DIM,
+                            WIDTH, VALUE_WIDTH, BLOCK_Q, BLOCK_K, BLOCK_Q, TILE_K, False)  # fmt: skip
+
+
+def key_arguments(prepared: Prepared) -> tuple[Keys, Keys | None]:
+    summaries = None if prepared.summary_k is None else Keys(strided(prepared.summary_k), strided(prepared.summary_v))
+    return Keys(strided(prepared.k), strided(prepared.v)), summaries
+
+
+def launch_settings(problem: Problem, prepared: Prepared, redo: bool) -> dict[str, Any]:
+    """Every card gives a thread 255 registers, which set the tiles. Its shared memory sets the stages."""
+    width, mask, fp16_sums = max(problem.head_sizes), problem.mask, prepared.ranges is not None
+    pair_bytes = mask.values.element_size() if mask.values is not None and mask.values.shape[2] > 1 else 0
+    # A warp reads every key from shared memory, so it holds 32 rows unless something else needs the registers.
+    rows = 16 if width > 128 or fp16_sums or pair_bytes or mask.labels is not None or redo else 32
+    tile_q = 64 if width > 128 or fp16_sums else problem.block_size[0]
+    tile_k = 32 if rows * width >= 32 * 128 or pair_bytes else 64
+    warps, key_bytes = tile_q // rows, prepared.k.element_size() * width
+    held, stage = tile_q * key_bytes, tile_k * (key_bytes + 2 * width + tile_q * pair_bytes)
+    has_room = (held + 2 * stage + 1024) * max(1, BUSY_WARPS // warps) <= card.current().shared_memory
+    frozen = width <= 128 and prepared.v.dtype != torch.float16 and not redo
+    stages = 1 if redo else 3 if has_room else 2  # Triton keeps one stage fewer than this
+    settings = {"TILE_Q": tile_q, "TILE_K": tile_k, "FROZEN": frozen, "num_warps": warps, "num_stages": stages}
+    return settings | {"maxnreg": THREE_PROGRAMS} if fp16_sums and width <= 128 else settings
+
+
+def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    prepared, lists = prepare(problem, card.current().prefers_fp16_sums), forward_lists(problem)
+    if launch(problem, prepared, lists, out, lse):
+        launch(problem, prepared, lists, out, lse, redo=True)
+    attend_exact_rows(problem, out, lse)
+
+
+def launch(problem: Problem, prepared: Prepared, lists: Lists, out: Tensor, lse: Tensor, redo: bool = False) -> bool:
+    """With `redo`, only the rows of the pattern that an earlier kernel flagged. Returns whether this one may flag."""
+    (batch, heads), settings = problem.q.shape[:2], launch_settings(problem, prepared, redo)
+    programs = batch * heads * cdiv(problem.query_slots, settings["TILE_Q"])
+    sparse_attn_forward[cdiv(programs, REDO_ROWS.value) if redo else programs](
+        strided(problem.q), strided(problem.q_order), *key_arguments(prepared), strided(problem.slope), prepared.int8,
+        prepared.ranges, mask_arguments(problem.mask), lists, strided(out), strided(lse), problem.scale, heads,
+        problem.group, problem.query_slots, problem.k.shape[2], programs if redo else None, *problem.head_sizes,
+        *problem.block_size, **settings,
+    )  # fmt: skip
+    return settings["FROZEN"]

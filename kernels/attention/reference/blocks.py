@@ -1,0 +1,181 @@
+"""Block-sparse attention in PyTorch. It gathers each query block's kept keys, so dropped blocks cost nothing."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...primitives.reference import exp_, weighted_values
+from ...private import cpu_flash_attention
+from ...spec.pattern import PARTIAL, SUMMARY, WHOLE, cdiv, to_slots, to_tokens
+from ...spec.problem import Problem
+from .exact_rows import attend_exact_rows
+from .quantize import round_keys, round_queries
+
+LOGITS_AT_ONCE = 2**19  # about a core's cache
+FUSED_LOGITS_AT_ONCE = 2**22  # these are never stored, so only the gathered keys count
+
+
+class _Rows(NamedTuple):
+    """Some rows of the pattern, with everything that they attend to."""
+
+    rows: Tensor  # into the table of query blocks
+    entries: Tensor  # (rows, width), into the tables of key and value blocks
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    logits: Tensor  # or only what to add to them: see `_row_groups`
+    kept: int  # keys ahead of the summary keys
+
+    def keys(self, part: slice) -> "_Rows":
+        return self._replace(k=self.k[:, part], v=self.v[:, part], logits=self.logits[..., part])
+
+
+def _as_blocks(x: Tensor, size: int, fill: float = 0) -> Tensor:
+    """(batch, heads, tokens, dim) to (batch, heads, blocks, size, dim), in at least fp32."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    return F.pad(x, (0, 0, 0, -x.shape[2] % size), value=fill).unflatten(2, (-1, size))
+
+
+def _table(exact: Tensor, summary: Tensor | None, size: int) -> Tensor:
+    """Each head's blocks, then its summaries in blocks, then one block of zeros to fill short rows."""
+    parts = [_as_blocks(x, size) for x in (exact, summary) if x is not None]
+    return torch.cat([*parts, torch.zeros_like(parts[0][:, :, :1])], 2)
+
+
+def _row_groups(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_Rows]:
+    """With `fused`, the products are left to the caller, and `logits` has one row: what to add to them."""
+    block_q, block_k = problem.block_size
+    _, heads, row_count, columns = problem.blocks.shape
+    k, (summary_k, summary_v) = problem.k, problem.summaries or (None, None)
+    q = _as_blocks(q, block_q).flatten(0, 2)
+    keys, values = _table(k, summary_k, block_k), _table(problem.v, summary_v, block_k)
+    rounded_q, centre = q, None
+    if problem.precision.quantizes:
+        keys, centre = round_keys(problem, keys)
+        rounded_q = round_queries(q)
+    per_head = keys.shape[2]
+    keys, values = keys.flatten(0, 2), values.flatten(0, 2)
+
+    blocks = problem.blocks.view(-1, columns)
+    counts = torch.cat([((part == PARTIAL) | (part == WHOLE)).sum(1) for part in blocks.split(256)])
+    counts, by_count = counts.sort(descending=True, stable=True)
+    widths, offsets, done = counts.tolist(), torch.arange(block_k, device=q.device), 0
+    at_once = FUSED_LOGITS_AT_ONCE if fused else LOGITS_AT_ONCE
+    while done < len(widths):
+        width, summary_blocks = max(widths[done], 1), per_head - 1 - columns
+        rows = by_count[done : done + max(1, at_once // ((width + summary_blocks) * block_q * block_k))]
+        done += len(rows)
+        states = blocks[rows]
+        kinds, picks = (states.where(states != SUMMARY, 0) - 1).sort(dim=1, stable=True)  # partial, whole, the rest
+        kinds, picks = kinds[:, :width] + 1, picks[:, :width]
+        entries = F.pad(picks.where(kinds > 0, per_head - 1), (0, summary_blocks))
+        entries[:, width:] = torch.arange(columns, per_head - 1, device=q.device)
+        head = rows // row_count
+        entries += (head // problem.group * per_head)[:, None]
+        k, v = (x.index_select(0, entries.flatten()).view(len(rows), -1, x.shape[2]) for x in (keys, values))
+        logits = q.new_zeros(len(rows), 1, k.shape[1]) if fused else rounded_q[rows] * problem.scale @ k.mT
+        if centre is not None:
+            logits += q[rows] * problem.scale @ centre[head // problem.group, :, None]
+
+        if partial := int((kinds == PARTIAL).sum(1).max()):
+            tokens = (picks[:, :partial, None] * block_k + offsets).flatten(1)[:, None]
+            slots = ((rows % row_count * block_q)[:, None] + torch.arange(logits.shape[1], device=q.device))[..., None]
+            front, at = logits[..., : partial * block_k], head[:, None, None]
+            masked = problem.mask.restrict(front, at // heads, at % heads, slots, tokens)
+            front.copy_(masked.where(tokens < problem.k.shape[2], -torch.inf))
+        if (shortest := widths[done - 1]) < width:
+            unused = (kinds[:, shortest:] == 0).repeat_interleave(block_k, 1)[:, None]
+            logits[..., shortest * block_k : width * block_k].masked_fill_(unused, -torch.inf)
+        if summary_blocks:
+            stands_in = (states == SUMMARY).repeat_interleave(block_k // problem.summary_tokens, 1)
+            stands_in = F.pad(stands_in, (0, summary_blocks * block_k - stands_in.shape[1]))
+            boost = logits.new_full((), math.log(problem.summary_tokens))
+            logits[..., width * block_k :] += boost.where(stands_in, -torch.inf)[:, None]
+        yield _Rows(rows, entries, q[rows], k, v, logits, width * block_k)
+
+
+def _softmax(part: _Rows) -> tuple[Tensor, Tensor]:
+    return weighted_values(part.logits, part.v)
+
+
+def _fused_softmax(part: _Rows, scale: float) -> tuple[Tensor, Tensor]:
+    """The same through PyTorch's own CPU kernel, which keeps the logits in the cache."""
+    # It reads each row as contiguous, and does not check.
+    q, k, v, bias = (x[:, None] for x in (part.q.contiguous(), part.k, part.v, part.logits.contiguous()))
+    out, lse = cpu_flash_attention(q, k, v, bias, scale)
+    has_keys = (part.logits > -torch.inf).any(2, keepdim=True)
+    return out[:, 0].where(has_keys, 0), lse.mT.where(has_keys, -torch.inf)
+
+
+def _with_slope(
+    problem: Problem, slope: Tensor, part: _Rows, softmax: Callable[[_Rows], tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """The kept keys and the summary keys apart, because the slope adds to the latter's mean value."""
+    (kept, kept_lse), (rest, rest_lse) = (
+        softmax(part.keys(slice(part.kept))),
+        softmax(part.keys(slice(part.kept, None))),
+    )
+    key_heads = part.rows // (problem.blocks.shape[2] * problem.group)
+    rest = rest.baddbmm_(part.q, slope.flatten(0, 1)[key_heads].to(rest.dtype))
+    share = (rest_lse - kept_lse).sigmoid()
+    return kept.lerp(rest, share).where(share > 0, kept), kept_lse.logaddexp(rest_lse)
+
+
+def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    """Fills `out`, and `lse` with each row's log-sum-exp. A row with no key gives zeros and -inf."""
+    q = problem.q if problem.q_order is None else to_slots(problem.q, problem.q_order)
+    shape = (problem.blocks.shape[:3].numel(), problem.block_size[0])
+    outs, lses = out.new_empty(*shape, out.shape[3]), lse.new_empty(*shape, 1)
+    mask, is_plain = problem.mask, q.is_cpu and not problem.precision.quantizes and q.shape[3] == out.shape[3]
+    fused = is_plain and not mask.depends_on_query and mask.floor is None
+    softmax = functools.partial(_fused_softmax, scale=problem.scale) if fused else _softmax
+    for part in _row_groups(problem, q, fused):
+        rows, log_totals = (
+            softmax(part) if problem.slope is None else _with_slope(problem, problem.slope, part, softmax)
+        )
+        outs[part.rows], lses[part.rows] = rows.to(out.dtype), log_totals.to(lse.dtype)
+    for target, rows in ((out, outs), (lse[..., None], lses)):
+        rows = rows.view(*q.shape[:2], -1, rows.shape[2])[:, :, : q.shape[2]]
+        target.copy_(rows if problem.q_order is None else to_tokens(rows, problem.q_order, out.shape[2]))
+    attend_exact_rows(problem, out, lse)
+
+
+def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: Tensor) -> list[Tensor]:
+    """Gradients of q, k and v, then of the summary keys and values if there are any. Every row is in order."""
+    block_q, block_k = problem.block_size
+    d_rows = _as_blocks(d_out, block_q).flatten(0, 2)
+    deltas = (d_rows * _as_blocks(out, block_q).flatten(0, 2)).sum(2, keepdim=True)
+    deltas -= _as_blocks(d_lse[..., None], block_q).flatten(0, 2)
+    lses = _as_blocks(lse.where(lse != -torch.inf, torch.inf)[..., None], block_q, torch.inf).flatten(0, 2)
+
+    summaries = problem.summaries or (None, None)
+    dq = torch.zeros_like(_as_blocks(problem.q, block_q), memory_format=torch.contiguous_format)
+    dk, dv = (_table(x, s, block_k).contiguous().zero_() for x, s in zip((problem.k, problem.v), summaries))
+    for part in _row_groups(problem, problem.q):
+        p = exp_(part.logits.sub_(lses[part.rows]))
+        ds = (d_rows[part.rows] @ part.v.mT).sub_(deltas[part.rows]).mul_(p).mul_(problem.scale)
+        dq.flatten(0, 2)[part.rows] = ds @ part.k
+        for table, update in ((dk, ds.mT @ part.q), (dv, p.mT @ d_rows[part.rows])):
+            table.flatten(0, 2).index_add_(0, part.entries.flatten(), update.view(-1, block_k, update.shape[2]))
+
+    n_k = problem.k.shape[2]
+    dk, dv = dk.flatten(2, 3), dv.flatten(2, 3)
+    gradients = [dq.flatten(2, 3)[:, :, : problem.q.shape[2]], dk[:, :, :n_k], dv[:, :, :n_k]]
+    if problem.summaries:
+        gradients += [x.narrow(2, cdiv(n_k, block_k) * block_k, n_k // problem.summary_tokens) for x in (dk, dv)]
+    return gradients
+
+
+def mark_index(index: Tensor, counts: Tensor | None, states: Tensor) -> Tensor:
+    """The pattern of a caller's lists. An entry out of range is ignored, and a repeated one counts once."""
+    columns = states.shape[3]
+    valid = (index >= 0) & (index < columns)
+    if counts is not None:
+        valid = valid & (torch.arange(index.shape[3], device=index.device) < counts[..., None])
+    listed = states.new_zeros(*index.shape[:3], columns + 1).scatter_(3, index.long().where(valid, columns), 1)
+    return (listed[..., :columns] * states).contiguous()

@@ -1,1 +1,0 @@
-"""What the Triton and the Gluon kernels share."""

@@ -1,0 +1,147 @@
+"""Ranks blocks by the attention that they are expected to hold, and keeps the best share of each head's."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...attention.lists import PARTIAL, SKIP, SUMMARY
+from ...primitives.launch import Kernel
+from ...primitives.sample import scatter
+from ...primitives.tiles import (
+    LOG2E,
+    NO_MAXIMUM,
+    address,
+    flagged,
+    load_rows,
+    online_softmax,
+    place,
+    strided,
+)
+from ...spec import planning
+from ...spec.pattern import cdiv
+from ...spec.planning import Pins, Pooled, Ranking
+
+RANKS = tl.constexpr(planning.RANKS)
+RANK_SHIFT, RANK_OFFSET = tl.constexpr(planning.RANK_SHIFT), tl.constexpr(planning.RANK_OFFSET)
+ROW_STEP = tl.constexpr(planning.ROW_STEP)
+TILE = tl.constexpr(64)
+
+
+@triton.jit
+def _load_states(states, b, h, rows, columns, row_count, column_count):
+    """`rows` and `columns` broadcast together."""
+    pointers = address(states, b, h, rows) + columns * states.dim
+    return tl.load(pointers, mask=(rows < row_count) & (columns < column_count), other=SKIP)
+
+
+@triton.jit
+def _load_keys(means, logs, b, h, subs, k_subs, WIDTH: tl.constexpr):
+    keys = load_rows(means, b, h, tl.minimum(subs, k_subs - 1), None, tl.arange(0, WIDTH), WIDTH)
+    return keys, tl.load(address(logs, b, h, subs), mask=subs < k_subs, other=-float("inf"))
+
+
+@Kernel
+@triton.jit(do_not_specialize=["heads", "group", "q_subs", "k_subs", "lag", "uncounted"])
+def sparse_attn_rank(
+    query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram, scale,
+    heads, group, q_subs, k_subs, lag, uncounted, WIDTH: tl.constexpr, PER_Q: tl.constexpr, PER_K: tl.constexpr,
+    BY_ROW: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    """One pass finds each query sub-block's softmax total, and a second sums the scores into blocks."""
+    tile, b, h = place(tl.cdiv(q_subs, TILE), heads)
+    key_head, rows = h // group, tile * TILE + tl.arange(0, TILE)
+    row_count, column_count = tl.cdiv(q_subs, PER_Q), tl.cdiv(k_subs, PER_K)
+    queries = load_rows(query_means, b, h, rows, rows < q_subs, tl.arange(0, WIDTH), WIDTH)
+
+    top, total = tl.full([TILE], NO_MAXIMUM, tl.float32), tl.zeros([TILE], tl.float32)
+    for start in range(0, k_subs, KEYS):
+        subs = start + tl.arange(0, KEYS)
+        keys, log_mass = _load_keys(means, log_masses, b, key_head, subs, k_subs, WIDTH)
+        s = tl.dot(queries, keys.T) * (scale * LOG2E) + log_mass[None, :]
+        if BY_ROW:
+            seen = _load_states(states, b, h, rows[:, None] // PER_Q, subs[None, :] // PER_K, row_count, column_count)
+            s = tl.where(seen != SKIP, s, -float("inf"))
+        _p, _decay, top, total = online_softmax(s, top, total, tl.full([TILE], 1, tl.float32))
+    log_total = tl.where((rows < q_subs) & (total > 0), top + tl.log2(total), float("inf"))
+
+    block_rows = tile * (TILE // PER_Q) + tl.arange(0, TILE // PER_Q)[None, :]
+    for start in range(0, column_count, TILE):
+        blocks = start + tl.arange(0, TILE)
+        scores = tl.zeros([TILE, TILE], tl.float32)
+        for sub in range(PER_K):  # the same sub-block of 64 blocks, so that a block's sum stays in one thread
+            keys, log_stake = _load_keys(means, log_stakes, b, key_head, blocks * PER_K + sub, k_subs, WIDTH)
+            scores += tl.exp2(tl.dot(keys, queries.T) * (scale * LOG2E) + log_stake[:, None] - log_total[None, :])
+        square = tl.sum((scores * scores).reshape(TILE, TILE // PER_Q, PER_Q), 2)
+        rank = (tl.where(square == square, square, 0).to(tl.int32, bitcast=True) >> RANK_SHIFT) - RANK_OFFSET
+        rank = tl.minimum(tl.maximum(rank, 1), RANKS - 2)
+
+        columns = blocks[:, None]
+        state = _load_states(states, b, h, block_rows, columns, row_count, column_count)
+        pin = (state == PARTIAL) | flagged(pinned_keys, b, key_head, columns, columns < column_count)
+        if pinned_queries is not None:
+            pin |= flagged(pinned_queries, b, key_head, block_rows, block_rows < row_count)
+        if BAND > 0:
+            COARSE: tl.constexpr = max(PER_Q, PER_K)
+            behind = block_rows * PER_Q // COARSE + lag - columns * PER_K // COARSE
+            pin |= (behind >= 0) & (behind < BAND)
+        rank = tl.where(state == SKIP, 0, tl.where(pin, RANKS - 1, rank))
+        places = ((b * heads + h) * row_count + block_rows) * column_count + columns
+        tl.store(ranks + places, rank, mask=(block_rows < row_count) & (columns < column_count))
+        counted = (rank > 0) & ((block_rows + columns) & uncounted == 0)
+        tl.atomic_add(histogram + (b * heads + h) * RANKS + rank, 1, mask=counted, sem="relaxed")
+
+
+@triton.jit
+def thresholds(histogram, shares):
+    """For each share, the value that this share of the visible blocks reach with their `fine_ranks`."""
+    counts = tl.load(histogram + tl.arange(0, RANKS))
+    at_least = (tl.sum(counts, 0) - tl.cumsum(counts, 0) + counts).to(tl.float32)
+    surplus = at_least[None, :] - shares[:, None] * tl.max(at_least, 0)
+    dropped = tl.minimum(tl.maximum(surplus / (counts + 1e-6)[None, :], 0), 1)
+    return tl.minimum(tl.sum(dropped, 1), RANKS - 1)
+
+
+@triton.jit
+def fine_ranks(ranks, row, columns):
+    return ranks + (scatter(row * ROW_STEP + columns) >> 6).to(tl.float32) * (1 / 1024)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["heads", "rows", "columns"])
+def sparse_attn_keep(ranks, histogram, states, shares, heads, rows, columns, CHUNK: tl.constexpr):
+    row, b, h = place(rows, heads)
+    share = tl.load(address(shares, b, h, tl.arange(0, 1)))
+    threshold = tl.sum(thresholds(histogram + (b * heads + h) * RANKS, share), 0)
+    ranks += tl.program_id(0).to(tl.int64) * columns
+    for start in range(0, columns, CHUNK):
+        column = start + tl.arange(0, CHUNK)
+        rank = tl.load(ranks + column, mask=column < columns, other=0)
+        state = tl.load(address(states, b, h, row) + column * states.dim, mask=column < columns, other=SKIP)
+        dropped = (rank > 0) & (fine_ranks(rank, row, column) < threshold)
+        tl.store(ranks + column, tl.where(dropped, SUMMARY, state), mask=column < columns)
+
+
+def rank_blocks(
+    query_means: Tensor, keys: Pooled, states: Tensor, pins: Pins, scale: float, block_size: tuple[int, int]
+) -> Ranking:
+    batch, heads, q_subs, width = query_means.shape
+    key_heads, k_subs = keys.means.shape[1:3]
+    per_q, per_k = (size // planning.SUB_BLOCK for size in block_size)
+    ranks = states.new_empty(batch, heads, cdiv(q_subs, per_q), cdiv(k_subs, per_k))
+    histogram = states.new_zeros(batch, heads, planning.RANKS, dtype=torch.int32)
+    sparse_attn_rank[batch * heads * cdiv(q_subs, TILE.value)](
+        *map(strided, (query_means, keys.means, keys.log_masses, keys.log_stakes, states, pins.keys, pins.queries)),
+        ranks, histogram, scale, heads, heads // key_heads, q_subs, k_subs,
+        pins.lag, planning.counted_every(ranks) - 1, width, per_q, per_k, states.shape[2] > 1, pins.band,
+        KEYS=128 if width <= 64 else 64, num_stages=4 if width <= 64 else 3 if width <= 128 else 1,
+    )  # fmt: skip
+    return Ranking(ranks, histogram)
+
+
+def keep_best(ranking: Ranking, states: Tensor, shares: Tensor) -> Tensor:
+    ranks = ranking.ranks
+    sparse_attn_keep[ranks.shape[:3].numel()](
+        *ranking, strided(states), strided(shares), *ranks.shape[1:], CHUNK=256, num_warps=1
+    )
+    return ranks

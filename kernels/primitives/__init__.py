@@ -1,0 +1,1 @@
+"""What the planning kernels and the attention kernels share."""

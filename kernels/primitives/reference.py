@@ -1,0 +1,49 @@
+"""The same in PyTorch: fixed samples of a head, and a softmax over logits of which a mask has hidden many."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..spec.planning import GOLDEN, SAMPLES
+
+
+def scatter(i: Tensor) -> Tensor:
+    """Numbers in [0, 65536) that cover it evenly for any run of `i`, and follow no grid's period."""
+    return i * GOLDEN % 65536
+
+
+def spread_out(count: int, length: int | Tensor, device: torch.device) -> Tensor:
+    """One place from each of `count` equal stretches, and not the same one: even spacing could follow a period."""
+    i = torch.arange(count, device=device)
+    return (i * 65536 + scatter(i + 1)) * length // (count * 65536)
+
+
+def zero_if_not_finite(x: Tensor) -> Tensor:
+    return x.nan_to_num(0, 0, 0)
+
+
+def sample_table(x: Tensor, real: Tensor | None, with_covariance: bool) -> Tensor:
+    """One side of the `Statistics`."""
+    tokens = scatter(torch.arange(SAMPLES, device=x.device)) * x.shape[2] // 65536
+    rows = zero_if_not_finite(x[:, :, tokens].float())
+    weights = torch.ones_like(rows[..., :1]) if real is None else real[:, :, tokens, None].float()
+    weights /= weights.sum(2, keepdim=True).clamp(min=1)
+    mean = (rows * weights).sum(2, keepdim=True)
+    rows = rows - mean
+    variance = (rows.square() * weights).sum(2, keepdim=True)
+    covariance = rows.mT @ (rows * weights) if with_covariance else mean.new_empty(*x.shape[:2], x.shape[3], x.shape[3])
+    return torch.cat([covariance, mean, variance], 2)
+
+
+def exp_(x: Tensor) -> Tensor:
+    """In place. On the CPU, PyTorch's `exp` takes a slow path at -inf, and its `exp2` does not."""
+    return x.mul_(1 / math.log(2)).exp2_()
+
+
+def weighted_values(logits: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp of each row, or zeros and -inf if it has no key. It overwrites the logits."""
+    top = logits.amax(-1, keepdim=True).clamp(min=-1e30)
+    weights = exp_(logits.sub_(top))
+    total = weights.sum(-1, keepdim=True)
+    return (weights @ v / total).where(total != 0, 0), top + total.log()

@@ -1,0 +1,215 @@
+"""Addressing, masking and softmax, shared by the Triton and the Gluon kernels.
+
+Nothing here creates a tensor from a bare shape, because Gluon would need a layout for it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..spec.masks import Mask
+
+LOG2E = tl.constexpr(1.4426950408889634)
+NO_MAXIMUM = tl.constexpr(-1e30)  # finite, so that a row with no key yet never computes inf - inf
+
+
+class Strided(NamedTuple):
+    """A tensor of up to four dimensions as one kernel argument."""
+
+    data: Any
+    batch: int
+    head: int
+    token: int
+    dim: int
+
+
+class MaskArguments(NamedTuple):
+    keys: Strided | None  # the mask's values, where all queries share one row
+    pairs: Strided | None  # the mask's values otherwise
+    floor: Strided | None
+    labels: Strided | None
+    bounds: Strided | None
+    rules: Any
+    causal: Any
+
+
+def strided(x: Tensor | None) -> Strided | None:
+    """Dimensions of size 1 get stride 0, so they broadcast."""
+    if x is None:
+        return None
+    shape, strides = x.shape, x.stride()
+    if 1 in shape:
+        strides = tuple([0 if size == 1 else stride for size, stride in zip(shape, strides)])
+    return Strided(x.view(torch.uint8) if x.dtype is torch.bool else x, *(*strides, 0, 0)[:4])
+
+
+def mask_arguments(mask: Mask) -> MaskArguments:
+    values = strided(mask.values)
+    keys, pairs = (values, None) if values is None or values.token == 0 else (None, values)
+    rules = 0 if mask.labels is None else mask.labels.shape[2]
+    tensors = map(strided, (mask.floor, mask.labels, mask.bounds))
+    return MaskArguments._make((keys, pairs, *tensors, tl.constexpr(rules), tl.constexpr(mask.causal)))
+
+
+def scratch_dtype(x: Tensor) -> torch.dtype:
+    """For estimates that need fp32's range but not its precision. Triton's interpreter has no bf16 product."""
+    return torch.bfloat16 if x.dtype == torch.bfloat16 or x.is_cuda else torch.float32
+
+
+def scratch_type(x: Tensor) -> Any:
+    """The same in Triton's terms."""
+    return tl.bfloat16 if scratch_dtype(x) == torch.bfloat16 else tl.float32
+
+
+@triton.jit
+def place_of(job, blocks, heads):
+    head = job // blocks
+    return job % blocks, (head // heads).to(tl.int64), (head % heads).to(tl.int64)
+
+
+@triton.jit
+def place(blocks, heads):
+    """This program's block, batch and head. The grid is flat because its other axes stop at 65,535."""
+    return place_of(tl.program_id(0), blocks, heads)
+
+
+@triton.jit
+def address(x, b, h, tokens):
+    return x.data + b * x.batch + h * x.head + tokens.to(tl.int64) * x.token
+
+
+@triton.jit
+def load_rows(x, b, h, tokens, real, dims, DIM: tl.constexpr, WIDTH: tl.constexpr = 0):
+    """Rows of one head, with zeros past its width and where `real` is false. `real` may be None.
+
+    WIDTH is the padded head size, where `dims` is only a part of it.
+    """
+    pointers = address(x, b, h, tokens)[:, None] + dims[None, :].to(tl.int64) * x.dim
+    if real is not None:
+        rows = tl.load(pointers, mask=real[:, None] & (dims[None, :] < DIM), other=0.0)
+    elif DIM < max(WIDTH, dims.shape[0]):
+        rows = tl.load(pointers, mask=dims[None, :] < DIM, other=0.0)
+    else:
+        rows = tl.load(pointers)
+    return rows
+
+
+@triton.jit
+def store_rows(x, b, h, tokens, real, dims, DIM: tl.constexpr, rows):
+    pointers = address(x, b, h, tokens)[:, None] + dims[None, :].to(tl.int64) * x.dim
+    tl.store(pointers, rows.to(x.data.dtype.element_ty), mask=real[:, None] & (dims[None, :] < DIM))
+
+
+@triton.jit
+def tokens_in(order, b, h, slots, length):
+    """The token in each slot, or -1. `order` may be None."""
+    if order is None:
+        tokens = tl.where(slots < length, slots, -1)
+    else:
+        tokens = tl.load(address(order, b, h, slots), mask=slots < length, other=-1)
+    return tokens
+
+
+@triton.jit
+def flagged(flags, b, h, tokens, real):
+    """`real`, narrowed to the tokens that `flags` marks. `flags` may be None."""
+    if flags is not None:
+        real = tl.load(address(flags, b, h, tokens), mask=real, other=0) != 0
+    return real
+
+
+@triton.jit
+def finite(x):
+    return tl.abs(x) < float("inf")
+
+
+@triton.jit
+def _key_values(mask, b, h, columns, n_k):
+    return tl.load(address(mask.keys, b, h, columns * 0) + columns.to(tl.int64) * mask.keys.dim, columns < n_k, 0)
+
+
+@triton.jit
+def visible_keys(mask, b, h, columns, n_k):
+    """The part of a boolean mask that all rows share."""
+    if mask.keys is not None and mask.floor is None:
+        return _key_values(mask, b, h, columns, n_k) != 0
+    else:
+        return columns < n_k
+
+
+@triton.jit
+def apply_mask(s, mask, b, h, rows, columns, n_q, n_k, scale, visible=None):
+    """Mask the unscaled products `s`. `rows` and `columns` broadcast to its shape, either way round.
+
+    `visible` is `visible_keys`, where the caller has loaded it ahead.
+    """
+    if visible is None:
+        visible = visible_keys(mask, b, h, columns, n_k)
+    if mask.pairs is not None:
+        pointers = address(mask.pairs, b, h, rows) + columns.to(tl.int64) * mask.pairs.dim
+        value = tl.load(pointers, visible & (rows < n_q), 0)
+        if mask.floor is None:
+            visible = visible & (value != 0)
+    if mask.floor is not None:
+        if mask.keys is not None:
+            value = _key_values(mask, b, h, columns, n_k)
+        floor = tl.load(address(mask.floor, b, h, rows), rows < n_q, 0.0)
+        s = ((s * scale + value.to(tl.float32)) - floor) * (1 / scale)
+    for rule in tl.static_range(mask.rules):
+        label = tl.load(address(mask.labels, b, h, columns * 0 + rule) + columns * mask.labels.dim, columns < n_k, 0)
+        bounds = address(mask.bounds, b, h, rows) + 2 * rule * mask.bounds.dim
+        least, greatest = tl.load(bounds, rows < n_q, 0), tl.load(bounds + mask.bounds.dim, rows < n_q, 0)
+        visible = visible & (label >= least) & (label <= greatest)
+    if mask.causal:
+        visible = visible & (columns <= rows)
+    return tl.where(visible, s, -float("inf"))
+
+
+@triton.jit
+def online_softmax(s, top, total, unit):
+    """One tile of the running softmax, in base 2: the logits are `s * unit`, with a positive `unit` for each row.
+
+    Returns the tile's weights, the factor for what was summed before, and the new maximum and total.
+    """
+    new_top = tl.maximum(top, tl.max(s, 1) * unit)
+    p = tl.exp2(s * unit[:, None] - new_top[:, None])
+    decay = tl.exp2(top - new_top)
+    return p, decay, new_top, total * decay + tl.sum(p, 1)
+
+
+@triton.jit
+def thread_sums(x):
+    """(rows, 4): the parts of a product's row sums that need no exchange between threads."""
+    return tl.sum(tl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 1), 2)
+
+
+@triton.jit
+def to_int8(x, largest):
+    """Round fp32 values up to `largest` in size to INT8. Returns them and their scale."""
+    unit = tl.maximum(largest, 1e-15) / 127
+    x = x * (1 / unit)
+    return (x + tl.where(x < 0, -0.5, 0.5)).to(tl.int8), unit
+
+
+@triton.jit
+def scale_scores(s, unit, q_scales, k_scale, FOR_MASK: tl.constexpr):
+    """Undoes the rounding of INT8 products. Whatever a row shares goes into its `unit`, unless a mask follows."""
+    if FOR_MASK:
+        s *= q_scales[:, None] * k_scale
+    elif len(k_scale.shape) > 0:
+        s, unit = s * k_scale, unit * q_scales
+    else:
+        unit *= q_scales * k_scale
+    return s, unit
+
+
+@triton.jit
+def quantize_queries(q, centre, b, h, dims):
+    """INT8 rows, each row's scale, and the part of its products that centring the keys took away."""
+    q = q.to(tl.float32)
+    offset = tl.sum(q * tl.load(centre.data + b * centre.batch + h * centre.head + dims)[None, :], 1)
+    rounded, unit = to_int8(q, tl.max(tl.abs(q), 1)[:, None])
+    return rounded, tl.max(unit, 1) + offset * 0, offset  # the zero product carries a NaN, which INT8 cannot

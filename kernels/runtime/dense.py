@@ -1,0 +1,78 @@
+"""A call of the op that stays dense, and the tensors that every call returns."""
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..methods import method_of
+from ..spec import lengths
+from ..spec.request import Plan, Request
+from ..spec.shapes import outermost_first
+from . import dispatch, records
+
+
+def empty_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, laid out like q because models view it that way, and the log-sum-exp."""
+    layout = (*outermost_first(q.stride()[:3]), 3)
+    out = torch.empty_permuted((*q.shape[:3], v.shape[3]), layout, dtype=q.dtype, device=q.device)
+    return out, q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+
+
+def why_short(request: Request) -> str | None:
+    """The pass leaves short attention alone where it knows the sizes. Symbolic ones are decided here."""
+    q, k, mask, settings = request.q, request.k, request.mask, request.settings
+    size = lengths.Size.of(q, k, mask.depends_on_query and not mask.causal, mask.causal)
+    reason = lengths.why_short(size, settings, method_of(settings).stands_for_dense)
+    return reason or (None if q.numel() and k.shape[2] else "the input is empty")
+
+
+def is_short(request: Request) -> bool:
+    return why_short(request) is not None
+
+
+def dense(request: Request) -> Tensor:
+    q, k = request.q, request.k
+    mask, causal = request.mask.for_sdpa(q, k)
+    grouped = q.shape[1] != k.shape[1]
+    return F.scaled_dot_product_attention(q, k, request.v, mask, 0.0, causal, scale=request.scale, enable_gqa=grouped)
+
+
+def stay_dense(request: Request, out: Tensor, lse: Tensor, module: str, reason: str) -> tuple[Tensor, Tensor]:
+    """Fills `out` through SDPA unless the log-sum-exp is needed. SDPA gives none, and +inf stands for that."""
+    records.add_dense(module, reason)
+    if request.settings.with_lse:
+        return attend_to_all(request, out, lse)
+    out.copy_(dense(request))
+    lse.fill_(torch.inf)
+    return blank_results(request)
+
+
+def attend_to_all(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Dense attention through our kernels, as a plan that the backward pass takes as any other."""
+    if not request.q.numel() or not request.k.numel():
+        out.zero_()
+        lse.fill_(-torch.inf)
+        return blank_results(request)
+    method = method_of(request.settings)
+    if is_short(request) or request.settings.inference:  # the backward pass makes its own plan for these
+        trained = dataclasses.replace(request, settings=method.for_training(request.settings))
+        dispatch.forward(trained.whole(), out, lse)
+        return blank_results(request)
+    plan = method.plan_dense(request)
+    dispatch.forward(plan.problem, out, lse)
+    return results(request, plan)
+
+
+def results(request: Request, plan: Plan) -> tuple[Tensor, Tensor]:
+    if plan.saved is not None:
+        return plan.problem.blocks, plan.saved
+    shape = method_of(request.settings).saved_shape(request.q, request.k, request.settings, request.prior)
+    return plan.problem.blocks, request.q.new_zeros(shape, dtype=torch.int32)
+
+
+def blank_results(request: Request) -> tuple[Tensor, Tensor]:
+    q, k, settings, method = request.q, request.k, request.settings, method_of(request.settings)
+    blocks = q.new_zeros(method.pattern_shape(q, k, settings), dtype=torch.uint8)
+    return blocks, q.new_zeros(method.saved_shape(q, k, settings, request.prior), dtype=torch.int32)
