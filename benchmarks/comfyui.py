@@ -18,7 +18,7 @@ from sparse_compile.integrations.comfyui.sampling import story_of
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.runtime.calls import summary
 from sparse_compile.kernels.runtime.tally import Tally
-from sparse_compile.schedule import Schedule
+from sparse_compile.schedule.steps import Schedule
 
 WAN = {"dim": 1536, "ffn_dim": 8960, "num_heads": 12, "num_layers": 30}, (21, 60, 104)  # 81 frames at 480p
 TINY = {"dim": 128, "ffn_dim": 128, "num_heads": 2, "num_layers": 2}, (5, 32, 32)

@@ -2,7 +2,7 @@
 
 import pathlib
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # In a checkout, `kernels` and `passes` stand beside this package. The links to them in here are for editors and type
 # checkers: git on Windows writes each as a text file.
@@ -10,16 +10,16 @@ if not (pathlib.Path(__path__[0]) / "kernels" / "ops.py").exists():
     __path__.append(str(pathlib.Path(__path__[0]).parent))
 
 from sparse_compile import backend, nn, sparsevlm
+from sparse_compile.eager.switch import disable, enable
 from sparse_compile.functional import attention, block_sparse_attention, to_pattern
 from sparse_compile.integrations import transformers as _transformers
 from sparse_compile.integrations.checkpoints import load_checkpoint
 from sparse_compile.integrations.diffusers.pipelines import compile_pipeline, restore_pipeline
-from sparse_compile.integrations.eager.switch import disable, enable
 from sparse_compile.kernels.runtime.records import record
 from sparse_compile.methods import h3_attention, veda_attention
 from sparse_compile.reports.comparison import compare
 from sparse_compile.reports.inspection import explain, rewrite, rewriting
-from sparse_compile.schedule import Steps
+from sparse_compile.schedule.steps import Steps
 
 backend.register_if_not_installed()
 _transformers.register()

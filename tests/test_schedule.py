@@ -13,8 +13,8 @@ import sparse_compile as sc
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.runtime import steps as running
 from sparse_compile.kernels.spec.layout import Layout
-from sparse_compile.schedule import Generation, NoReuseWarning, Schedule
-from sparse_compile.windows import MOST_WINDOWS
+from sparse_compile.schedule.steps import Generation, NoReuseWarning, Schedule
+from sparse_compile.schedule.windows import MOST_WINDOWS
 
 OPTIONS = {"min_tokens": 0, "keep": 0.3}
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from sparse_compile.callers import calling_modules
-from sparse_compile.integrations.eager import modules
+from sparse_compile.eager import modules
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import parse
 

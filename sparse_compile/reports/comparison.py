@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from sparse_compile.backend import sparse_attn
+from sparse_compile.eager.switch import suspended
 from sparse_compile.idle import idle_reasons
 from sparse_compile.integrations.diffusers.following import transformers_of
-from sparse_compile.integrations.eager.switch import suspended
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime import override
 from sparse_compile.kernels.runtime.records import Call, record

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from sparse_compile.integrations.eager import calls
+from sparse_compile.eager import calls
 from sparse_compile.kernels import ops
 from sparse_compile.kernels.private import TorchDispatchMode, tree_leaves, without_modes
 from sparse_compile.kernels.runtime.calls import Call

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from sparse_compile.eager.modules import layer_of
+from sparse_compile.eager.switch import enable, suspended
 from sparse_compile.integrations.diffusers.following import transformers_of
-from sparse_compile.integrations.eager.modules import layer_of
-from sparse_compile.integrations.eager.switch import enable, suspended
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.runtime import override

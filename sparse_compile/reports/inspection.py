@@ -9,8 +9,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from sparse_compile.eager.switch import suspended
 from sparse_compile.integrations import ring
-from sparse_compile.integrations.eager.switch import suspended
 from sparse_compile.kernels import private
 from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.options import parse_options, warn_of_unmatched_globs

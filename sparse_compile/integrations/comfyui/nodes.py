@@ -10,7 +10,7 @@ from sparse_compile.integrations.comfyui.patch import KEY, apply_patch
 from sparse_compile.integrations.comfyui.sampling import story_of
 from sparse_compile.kernels.methods import METHODS, parse
 from sparse_compile.kernels.runtime.tally import Tally
-from sparse_compile.schedule import Schedule
+from sparse_compile.schedule.steps import Schedule
 
 CATEGORY = "advanced/model"
 DEFAULTS = parse({})

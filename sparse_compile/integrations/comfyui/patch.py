@@ -19,7 +19,7 @@ from sparse_compile.kernels.runtime.tally import Tally
 from sparse_compile.kernels.sdpa.eager import try_sparse
 from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.kernels.spec.settings import Settings
-from sparse_compile.schedule import Run, Schedule, logger
+from sparse_compile.schedule.steps import Run, Schedule, logger
 
 KEY = "sparse_compile"  # of our wrappers and our attachment
 OVERRIDE = "optimized_attention_override"

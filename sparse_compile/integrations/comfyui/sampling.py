@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparse_compile.kernels.runtime.calls import Call
 from sparse_compile.kernels.runtime.tally import Tally
-from sparse_compile.schedule import Generation, Schedule
+from sparse_compile.schedule.steps import Generation, Schedule
 
 REMEMBERED = 32  # passes, for reports and for the samplers that go on from them
 SAMPLED_VALUES = 4096  # of a latent, to recognise it by

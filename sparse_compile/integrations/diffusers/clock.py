@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from sparse_compile.callers import calling_objects
 from sparse_compile.integrations.diffusers.timesteps import read_loop
 from sparse_compile.kernels.runtime import steps
-from sparse_compile.schedule import Generation, Run, Schedule, warn_of_no_reuse
+from sparse_compile.schedule.steps import Generation, Run, Schedule, warn_of_no_reuse
 
 MOST_BRANCHES = 16  # of one step that are told apart; a transformer called again and again would pile up their state
 _STEPPED = object()  # marks a pass whose scheduler counts its turns

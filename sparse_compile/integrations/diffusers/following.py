@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from sparse_compile.eager.selection import Selection
 from sparse_compile.integrations import ring
 from sparse_compile.integrations.diffusers.clock import Clock
 from sparse_compile.integrations.diffusers.layouts import Reader, find_layout
-from sparse_compile.integrations.layers import Selection
 from sparse_compile.kernels.methods import method_of
 from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.options import parse_options, warn_of_unmatched_globs

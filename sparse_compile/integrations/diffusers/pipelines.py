@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from sparse_compile.backend import idle_reasons, warn_of_nothing_rewritten
+from sparse_compile.eager import modules
 from sparse_compile.integrations.diffusers.clock import Clock
 from sparse_compile.integrations.diffusers.following import Follower, follow, transformers_of
 from sparse_compile.integrations.diffusers.layouts import Reader
-from sparse_compile.integrations.eager import modules
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import method_of
 from sparse_compile.kernels.runtime import steps
 from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.options import parse_options
-from sparse_compile.schedule import Run, Schedule
+from sparse_compile.schedule.steps import Run, Schedule
 
 Pipeline = TypeVar("Pipeline")
 

@@ -26,7 +26,7 @@ from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.runtime import forward, steps
 from sparse_compile.kernels.runtime.calls import Call
 from sparse_compile.kernels.spec.layout import Layout
-from sparse_compile.schedule import Schedule
+from sparse_compile.schedule.steps import Schedule
 
 SLA = {"preset": "sla", "keep": 0.25, "min_tokens": 256}
 SIGMAS = [1.0, 0.9, 0.7, 0.4, 0.0]

@@ -8,7 +8,7 @@ from reference import assert_close, attention, clustered, head_errors
 
 import sparse_compile as sc
 from sparse_compile.kernels.planning.reference import PLANNER
-from sparse_compile.schedule import NoReuseWarning
+from sparse_compile.schedule.steps import NoReuseWarning
 
 SPARSE = {"min_tokens": 512, "keep": 0.4}
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sparse_compile.eager.calls import Place
+from sparse_compile.eager.mode import Catcher
 from sparse_compile.idle import idle_reasons
-from sparse_compile.integrations.eager.calls import Place
-from sparse_compile.integrations.eager.mode import Catcher
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime import steps
 from sparse_compile.kernels.spec.settings import Settings

@@ -14,9 +14,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import skip_inductor
+from passes.test_paths import PATHS, Layer, hooked
 from PIL import Image
 from reference import clustered, error
-from test_paths import PATHS, Layer, hooked
 from torch import nn
 
 import sparse_compile as sc

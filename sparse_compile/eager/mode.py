@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from sparse_compile.integrations.eager.calls import Place, enabled_attention, name_of
+from sparse_compile.eager.calls import Place, enabled_attention, name_of
 from sparse_compile.kernels import private
 from sparse_compile.kernels.sdpa import eager, flash
 

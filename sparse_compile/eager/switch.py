@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from sparse_compile.eager import modules
 from sparse_compile.idle import BROKEN, NothingRewrittenWarning, idle_reasons
 from sparse_compile.integrations.diffusers.clock import Clock
 from sparse_compile.integrations.diffusers.following import Follower, follow, transformers_of
 from sparse_compile.integrations.diffusers.pipelines import restore
-from sparse_compile.integrations.eager import modules
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import method_of
-from sparse_compile.schedule import Schedule
+from sparse_compile.schedule.steps import Schedule
 
 Target = TypeVar("Target")
 

@@ -25,8 +25,8 @@ from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.kernels.spec.lengths import Size, why_short
 from sparse_compile.kernels.spec.request import Hints
 from sparse_compile.kernels.spec.settings import Settings
-from sparse_compile.sigmas import as_flow, checked_sigmas, strictness
-from sparse_compile.windows import Windows
+from sparse_compile.schedule.sigmas import as_flow, checked_sigmas, strictness
+from sparse_compile.schedule.windows import Windows
 
 logger = logging.getLogger("sparse_compile")
 

@@ -12,10 +12,12 @@ from models import skip_inductor
 import sparse_compile as sc
 from sparse_compile.integrations.diffusers.timesteps import read_loop
 from sparse_compile.kernels.runtime import steps
-from sparse_compile.sigmas import strictness
+from sparse_compile.schedule.sigmas import strictness
 
 diffusers = pytest.importorskip("diffusers")
-pytestmark = pytest.mark.filterwarnings("error::sparse_compile.schedule.NoReuseWarning", "ignore::DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "error::sparse_compile.schedule.steps.NoReuseWarning", "ignore::DeprecationWarning"
+)
 
 WAN = dict(num_attention_heads=1, attention_head_dim=16, in_channels=16, out_channels=16, text_dim=8, freq_dim=8)
 WAN |= dict(ffn_dim=8, rope_max_seq_len=32, num_layers=1)
@@ -59,8 +61,8 @@ def pattern(*args, **more):
 @pytest.fixture
 def advice(monkeypatch):
     """All that the schedule gives."""
-    found, advise = [], sc.schedule.Run.advise
-    monkeypatch.setattr(sc.schedule.Run, "advise", lambda *args: found.append(advise(*args)) or found[-1])
+    found, advise = [], sc.schedule.steps.Run.advise
+    monkeypatch.setattr(sc.schedule.steps.Run, "advise", lambda *args: found.append(advise(*args)) or found[-1])
     return found
 
 

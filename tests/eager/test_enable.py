@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import sparse_compile as sc
 from sparse_compile.backend import NothingRewrittenWarning
-from sparse_compile.integrations.eager.switch import suspended
+from sparse_compile.eager.switch import suspended
 from sparse_compile.kernels import backends
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.sdpa import decide

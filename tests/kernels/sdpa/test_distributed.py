@@ -197,6 +197,7 @@ def trained_checkpoint(mesh):
 )
 def test_two_processes(cases, tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the helpers in tests/
     subprocess.check_call([sys.executable, __file__, cases, f"file://{tmp_path}/store"], env=environment, timeout=400)
 
 

@@ -1,0 +1,1 @@
+"""The one schedule of denoising steps, which every host follows."""
