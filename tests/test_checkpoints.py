@@ -6,7 +6,10 @@ import functools
 import json
 import math
 import re
+import warnings
+import zipfile
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,6 +22,7 @@ import sparse_compile as sc
 from sparse_compile.integrations import checkpoints
 
 diffusers = pytest.importorskip("diffusers")
+pytestmark = pytest.mark.filterwarnings("ignore:load_checkpoint guessed")
 
 HEADS, HEAD, DIM, LAYERS, GRID = 2, 32, 64, 2, (5, 10, 14)
 GATE, PROJECTION = "to_gate_compress", "self_attn.attn_op.local_attn.proj_l"
@@ -255,7 +259,47 @@ def wrapped_blocks(state, _):
     return {re.sub(r"^(blocks\.\d+\.)", r"\1_checkpoint_wrapped_module.", name): x for name, x in state.items()}
 
 
+def in_fastvideos_names(state, _, patches="patch_embedding."):
+    spellings = {
+        "attn1.processor.proj_l": "ATTN1.attn_impl.proj_l", "attn1.processor.": "", "to_out.0": "to_out", "attn1.": "",
+        "ATTN1": "attn1", "norm2": "self_attn_residual_norm.norm", "net.0.proj": "fc_in", "net.2": "fc_out",
+        "time_embedder": "time_embedder.mlp", "linear_1": "fc_in", "linear_2": "fc_out",
+        "time_proj": "time_modulation.linear", "patch_embedding.": patches,
+    }  # fmt: skip
+    weights = sc.load_checkpoint(wan(), state).named_parameters()
+    return {functools.reduce(lambda x, pair: x.replace(*pair), spellings.items(), name): x for name, x in weights}
+
+
+def renamed(name, new):
+    def save(state, folder):
+        one_file(name)(state, folder)
+        return (folder / name).rename(folder / new)
+
+    return save
+
+
+def without_checksums(state, folder):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        return one_file("model.pth")(state, folder)
+
+
+def compressed(state, folder):
+    with (
+        zipfile.ZipFile(one_file("model.pth")(state, folder)) as plain,
+        zipfile.ZipFile(folder / "small.pth", "w", zipfile.ZIP_DEFLATED) as small,
+    ):
+        for name in plain.namelist():
+            small.writestr(name, plain.read(name))
+    return folder / "small.pth"
+
+
 FORMS = {
+    "FastVideo's converter": in_fastvideos_names,
+    "FastVideo's trainer": lambda *xs: prefixed("net.", in_fastvideos_names(*xs, "patch_embedding.proj.")),
+    "safetensors called .pth": renamed("model.safetensors", "model.pth"),
+    "pth called .safetensors": renamed("model.pth", "model.safetensors"),
+    "pth with no checksums": without_checksums,
+    "pth compressed again": compressed,
     "safetensors": one_file("Model (1).SAFETENSORS"),
     "pth": one_file("model.pth"),
     "old pickle": one_file("model.bin", _use_new_zipfile_serialization=False),
@@ -290,9 +334,7 @@ def test_either_method_under_either_set_of_names_and_a_model_with_no_weights_yet
 
 
 def test_fastwan_keeps_less_at_the_width_of_14b():
-    with torch.device("meta"):
-        model = diffusers.WanTransformer3DModel(num_layers=1)
-    assert checkpoints._processor(model.blocks[0].attn1, GATE, {}).options["keep"] == 0.1
+    assert checkpoints._guess(checkpoints.Checkpoint(wans_own(GATE)), 40 * 128) == {"keep": 0.1}
 
 
 def test_the_image_embedder_of_wan_21():
@@ -370,6 +412,94 @@ def test_other_mistakes(tmp_path):
     assert_refused(tmp_path / "folders", "more than one model.*transformer_2")
     (shards(state, tmp_path) / "model-00002-of-00002.safetensors").unlink()
     assert_refused(tmp_path, "model-00002-of-00002", FileNotFoundError)
+
+
+@pytest.mark.parametrize("hole", [4, 65536], ids=["inside a tensor", "across records"])
+def test_a_damaged_file(hole, tmp_path):
+    state, file = checkpoint("TurboDiffusion"), tmp_path / "model.pth"
+    torch.save(state, file)
+    data = bytearray(file.read_bytes())
+    start = data.index(state["blocks.0.ffn.0.weight"].numpy().tobytes()) + 64
+    data[start : start + hole] = bytes(hole)
+    for damaged in (data, data[:start]):
+        file.write_bytes(damaged)
+        assert_refused(file, "model.pth.*damaged")
+
+
+def test_another_format_is_named(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF\3\0\0\0" + bytes(64))
+    for path in (tmp_path / "model.gguf", tmp_path):
+        assert_refused(path, "is a GGUF file")
+    np.savez(tmp_path / "model.npz", weight=np.zeros(3))
+    assert_refused(tmp_path / "model.npz", "is a NumPy file")
+    with zipfile.ZipFile(tmp_path / "model.zip", "w") as archive:
+        archive.writestr("transformer/config.json", "{}")
+    assert_refused(tmp_path / "model.zip", "is a zip archive")
+    (tmp_path / "model.safetensors").write_text("<!DOCTYPE html>")
+    assert_refused(tmp_path / "model.safetensors", "is a web page")
+
+
+@pytest.mark.parametrize("publisher", PUBLISHERS)
+def test_inference_mode_on_either_side(publisher):
+    with torch.inference_mode():
+        frozen = wan()
+    sc.load_checkpoint(frozen, checkpoint(publisher))
+    trainable = wan()
+    with torch.inference_mode():
+        sc.load_checkpoint(trainable, checkpoint(publisher))
+        assert_close(run(frozen), expected(publisher), 1e-4)
+    assert_same_weights(frozen, trainable)
+    assert not any(x.is_inference() for x in trainable.parameters())
+
+
+def test_a_late_failure_changes_nothing():
+    model = wan()
+    model.proj_out.bias.data = torch.zeros(1).expand(16)  # the last weight, and torch refuses to write it
+    before = copy.deepcopy(model)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        sc.load_checkpoint(model, checkpoint("FastWan"))
+    assert_same_weights(model, before)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert_refused(checkpoint("FastWan"), "guessed", UserWarning)
+
+
+@pytest.mark.parametrize("share", [0.2, 0.8])
+def test_an_interrupt_leaves_the_old_model_or_the_new(share, monkeypatch):
+    model, new = wan(), sc.load_checkpoint(wan(), checkpoint("FastWan"))
+    old, weight, reads = copy.deepcopy(model), checkpoints.Checkpoint.weight, []
+
+    def interrupted(*args):
+        reads.append(args)
+        if len(reads) == int(share * 2 * len(new.state_dict())):  # each weight is rehearsed, and then written
+            raise KeyboardInterrupt
+        return weight(*args)
+
+    monkeypatch.setattr(checkpoints.Checkpoint, "weight", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sc.load_checkpoint(model, checkpoint("FastWan"))
+    assert_same_weights(model, old if share < 0.5 else new)
+
+
+@pytest.mark.parametrize(
+    ("publisher", "options"), [("FastWan", {"keep": 0.55}), ("TurboDiffusion", {"keep": 0.4, "feature_map": "relu"})]
+)
+@pytest.mark.filterwarnings("error:load_checkpoint")
+def test_a_saved_model_keeps_its_options_and_a_guess_is_announced(publisher, options, tmp_path):
+    model = sc.load_checkpoint(wan(), checkpoint(publisher), **options)
+    want, state = run(model), model.state_dict()
+    model.save_pretrained(tmp_path)
+    cast = {name: x if x.is_floating_point() else x.bfloat16() for name, x in state.items()}
+    for saved in (tmp_path, one_file("again.pth")(state, tmp_path), cast):
+        assert torch.equal(run(sc.load_checkpoint(wan(), saved)), want)
+    other = sc.load_checkpoint(wan(), state, keep=0.1)
+    other.load_state_dict(weights := dict(model.named_parameters()))  # as release 6fb5b7d saved it
+    assert error(run(other), want) > 0.01
+    other.load_state_dict(state)
+    assert torch.equal(run(other), want)
+    with pytest.warns(UserWarning, match="guessed " + ".* and ".join(options)):
+        sc.load_checkpoint(wan(), weights)
+    assert_refused(state | {"blocks.1.attn1.processor._extra_state": torch.zeros(9)}, "options.*are damaged")
 
 
 def test_a_model_that_cannot_take_a_checkpoint():

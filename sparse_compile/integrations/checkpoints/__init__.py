@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from sparse_compile.integrations.checkpoints.files import read_checkpoint
-from sparse_compile.integrations.checkpoints.names import GATE, Checkpoint
-from sparse_compile.integrations.checkpoints.processors import SlaProcessor, VsaProcessor, send_the_grid
+from sparse_compile.integrations.checkpoints.names import GATE, OUR_HOLDER, Checkpoint
+from sparse_compile.integrations.checkpoints.processors import SlaProcessor, VsaProcessor, read_options
+from sparse_compile.integrations.checkpoints.transaction import commit, prepare
 from sparse_compile.kernels import private
 
 Transformer = TypeVar("Transformer", bound=nn.Module)
@@ -24,7 +26,7 @@ def load_checkpoint(
     """Load all of a FastWan or TurboDiffusion checkpoint into a `WanTransformer3DModel`, and return that.
 
     Its self-attention then runs the method that the checkpoint was trained with. The options are those of the layer
-    in `sc.nn`, such as `keep`. After any error the model is as it was.
+    in `sc.nn`, such as `keep`, and override those that a saved model holds. After any error the model is as it was.
     """
     model = private.unwrapped(transformer)
     _check_model(model)
@@ -32,42 +34,37 @@ def load_checkpoint(
         checkpoint = Checkpoint(path_or_state_dict)
     else:
         checkpoint = Checkpoint(read_checkpoint(pathlib.Path(path_or_state_dict).expanduser()))
-    processors = [_processor(block.attn1, checkpoint.layer, options) for block in model.blocks]
-    weights = {name: x for name, x in model.named_parameters() if ".processor." not in name}
-    for number, processor in enumerate(processors):
-        weights |= dict(processor.named_parameters(f"blocks.{number}.attn1.processor"))
-    checkpoint.check({name: x.shape for name, x in weights.items()})
-
-    for block, processor in zip(model.blocks, processors):
-        like = block.attn1.norm_q.weight  # which keeps the type of the arithmetic when Linears are stored in fp8
-        if isinstance(processor, VsaProcessor):
-            processor.to(like.dtype)
-        if not like.is_meta:
-            processor.to_empty(device=like.device)
-        processor._parallel_config = getattr(block.attn1.processor, "_parallel_config", None)
-        block.attn1.set_processor(processor.requires_grad_(like.requires_grad).train(model.training))
-    with torch.no_grad():
-        for name, parameter in list(model.named_parameters()):
-            weight = checkpoint.weight(name, parameter.shape)
-            if parameter.is_meta:
-                owner, _, leaf = name.rpartition(".")
-                filled = nn.Parameter(weight.to(parameter.dtype, copy=True), parameter.requires_grad)
-                setattr(model.get_submodule(owner), leaf, filled)
-            else:
-                parameter.copy_(weight)
-    if checkpoint.layer == GATE:
-        send_the_grid(model)
+    given = {key: value for key, value in options.items() if value is not None}
+    guess, processors = _guess(checkpoint, model.blocks[0].attn1.inner_dim), []
+    guessed: dict[str, Any] = {}
+    for number, block in enumerate(model.blocks):
+        saved = checkpoint.saved_options(number)
+        known = given if saved is None else read_options(saved) | given
+        guessed |= {key: value for key, value in guess.items() if key not in known}
+        processors.append(_processor(block.attn1, checkpoint.layer, guess | known))
+    changes = prepare(model, processors, checkpoint)
+    if guessed:  # before any change, since a warning can be made an error
+        values = " and ".join(f"{key}={value!r}" for key, value in guessed.items())
+        advice = "Pass what it was trained with, which also silences this"
+        warnings.warn(
+            f"load_checkpoint guessed {values}, which this checkpoint does not record. {advice}", stacklevel=2
+        )
+    commit(changes)
     return transformer
 
 
+def _guess(checkpoint: Checkpoint, width: int) -> dict[str, Any]:
+    """What the publishers use. They all use softmax features, but a model that was saved from here may not."""
+    if checkpoint.layer == GATE:
+        return {"keep": 0.1 if width >= WIDTH_OF_14B else 0.2}
+    return {"keep": 0.1} | ({"feature_map": "softmax"} if checkpoint.holder == OUR_HOLDER else {})
+
+
 def _processor(attn: Any, layer: str, options: Mapping[str, Any]) -> SlaProcessor | VsaProcessor:
-    width = attn.inner_dim
     with torch.device("meta"):
-        if layer != GATE:
-            return SlaProcessor(width // attn.heads, **options)
-        keep = options.get("keep")
-        keep = keep if keep is not None else 0.1 if width >= WIDTH_OF_14B else 0.2
-        return VsaProcessor(width, attn.heads, **{**options, "keep": keep})
+        if layer == GATE:
+            return VsaProcessor(attn.inner_dim, attn.heads, **options)
+        return SlaProcessor(attn.inner_dim // attn.heads, **options)
 
 
 def _check_model(model: Any) -> None:

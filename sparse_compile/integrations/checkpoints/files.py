@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import zipfile
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,18 @@ import torch
 
 SAFETENSORS = (".safetensors", ".sft")
 PICKLES = (".pth", ".pt", ".bin", ".ckpt")
+ZIP = b"PK\x03\x04"
+
+_OTHER_FORMATS = {  # by how a file begins
+    rb"GGUF": "a GGUF file",
+    rb"\x08.\x12": "an ONNX file",
+    rb"\x89HDF": "an HDF5 file",
+    rb"\x93NUMPY|PK\x03\x04.{26}[^/\0]*\.npy": "a NumPy file",
+    rb"PK\x03\x04(?!.{26}[^/]*/(data\.pkl|data/|byteorder|version|\.))": "a zip archive, to be unpacked first",
+    rb"\x1f\x8b\x08|7z\xbc\xaf|Rar!|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar": "an archive, to be unpacked first",
+    rb"version https://git-lfs": "a Git LFS pointer, in place of the weights that `git lfs pull` brings",
+    rb"(?i)\s*<(!doctype|html)": "a web page, which was saved in place of the weights",
+}
 
 
 def read_checkpoint(path: pathlib.Path) -> dict[Any, Any]:
@@ -35,6 +48,8 @@ def _files(path: pathlib.Path) -> list[pathlib.Path]:
             return _shards(_only(indexes))
         if files := [file for file in names if file.suffix.lower() in suffixes]:
             return files
+    for file in filter(pathlib.Path.is_file, names):
+        _refuse_other_formats(file)
     raise FileNotFoundError(f"{path} holds no file that ends in {', '.join(SAFETENSORS + PICKLES)}")
 
 
@@ -52,16 +67,43 @@ def _shards(index: pathlib.Path) -> list[pathlib.Path]:
 
 
 def _read(file: pathlib.Path) -> Mapping[Any, Any]:
+    """By its first bytes, since people rename files."""
     from safetensors.torch import load_file
 
-    size = file.stat().st_size
+    head, size = _head(file), file.stat().st_size
+    _refuse_other_formats(file)
     try:
-        if file.suffix.lower() in SAFETENSORS:
+        if head[8:9] == b"{":  # after the length of its header
             return load_file(file)
-        state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        can_map = head.startswith(ZIP) and _verified_and_uncompressed(file) and file.suffix not in SAFETENSORS
+        with file.open("rb") as stream:  # given a path, torch goes by its suffix
+            state = torch.load(file if can_map else stream, map_location="cpu", weights_only=True, mmap=can_map)
     except Exception as error:  # a damaged pickle raises nearly anything
-        causes = "It may be an unfinished download or a Git LFS pointer, or hold objects other than tensors"
+        causes = "It may be damaged or an unfinished download, or hold objects other than tensors"
         raise ValueError(f"cannot read weights from {file} ({size:,} bytes). {causes}. {error}") from error
     if not isinstance(state, Mapping):
         raise ValueError(f"{file} holds a {type(state).__name__}, not a state dict")
     return state
+
+
+def _head(file: pathlib.Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(512)
+
+
+def _refuse_other_formats(file: pathlib.Path) -> None:
+    head = _head(file)
+    name = next((name for magic, name in _OTHER_FORMATS.items() if re.match(magic, head, re.DOTALL)), None)
+    if name and head[8:10] != b'{"':
+        advice = "load_checkpoint reads safetensors and the files of torch.save"
+        raise ValueError(f"{file} ({file.stat().st_size:,} bytes) is {name}. {advice}")
+
+
+def _verified_and_uncompressed(file: pathlib.Path) -> bool:
+    """Raises if a record is damaged. A mapped `torch.load` trusts the offsets, and would return the damage."""
+    with zipfile.ZipFile(file) as archive:
+        for record in archive.infolist():
+            with archive.open(record) as stream:  # checks the record's header, and its checksum at the end
+                while record.CRC and stream.read(2**24):  # torch.save can be told to write no checksums
+                    pass
+        return all(record.compress_type == zipfile.ZIP_STORED for record in archive.infolist())

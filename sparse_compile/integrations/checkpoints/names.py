@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 GATE, PROJECTION = "to_gate_compress", "proj_l"  # FastWan's trained layer, and TurboDiffusion's
+OUR_HOLDER = "attn1.processor."  # where a loaded block has that layer
+EXTRA_STATE = "_extra_state"  # torch's key for what `get_extra_state` returns
 INT8_BLOCK = 128  # TurboDiffusion's quantised weights have one scale for each square of this side
 
 _TRAINED = re.compile(
@@ -39,6 +41,16 @@ _WANS_NAMES = {
     r"\.norm2\.": ".norm3.",
     r"\.ffn\.net\.(\d)(\.proj)?\.": r".ffn.\1.",
 }
+# Likewise to those of FastVideo's modules.
+_FASTVIDEOS_NAMES = {
+    r"\.time_embedder\.": ".time_embedder.mlp.",
+    r"\.time_proj\.": ".time_modulation.linear.",
+    r"\.(linear_1|net\.0\.proj)\.": ".fc_in.",
+    r"\.(linear_2|net\.2)\.": ".fc_out.",
+    r"\.to_out\.0\.": ".to_out.",
+    r"\.attn1\.": ".",
+    r"^(blocks\.\d+)\.norm2\.": r"\1.self_attn_residual_norm.norm.",
+}
 
 
 class Checkpoint:
@@ -58,18 +70,28 @@ class Checkpoint:
         self.keys = {_WRAPPERS.sub("", str(key)): key for key in self.state}
         spellings = collections.Counter(x.group("holder", "layer") for x in map(_TRAINED.match, self.keys) if x)
         self.holder, self.layer = spellings.most_common(1)[0][0]
-        votes = collections.Counter(part for key in self.keys for part in key.split("."))
-        self.has_wans_names = votes["cross_attn"] > votes["attn2"]
+        votes = collections.Counter(part for key in self.keys for part in key.removeprefix(self.prefix).split("."))
+        self.renames: dict[str, str] = {}
+        if votes["cross_attn"] > votes["attn2"]:
+            self.renames = _WANS_NAMES
+        elif votes["fc_in"] + votes["fc_out"] > votes["net"]:
+            self.renames = _FASTVIDEOS_NAMES
+        if f"{self.prefix}patch_embedding.proj.weight" in self.keys:  # FastVideo's trainer; its converter has no `proj`
+            self.renames = self.renames | {r"^patch_embedding\.": "patch_embedding.proj."}
 
     def name(self, ours: str) -> str:
         """The key of a weight that diffusers calls `ours`."""
         ours = _WRAPPERS.sub("", ours)
-        block, trained, rest = ours.partition(f"attn1.processor.{self.layer}.")
+        block, trained, rest = ours.partition(f"{OUR_HOLDER}{self.layer}.")
         if trained:
             return f"{self.prefix}{block}{self.holder}{self.layer}.{rest}"
-        for pattern, theirs in _WANS_NAMES.items() if self.has_wans_names else ():
+        for pattern, theirs in self.renames.items():
             ours = re.sub(pattern, theirs, ours)
         return self.prefix + ours
+
+    def saved_options(self, block: int) -> Any:
+        """What a block's processor wrote into its state dict, or None in a file from elsewhere."""
+        return self.state.get(self.keys.get(f"{self.prefix}blocks.{block}.{OUR_HOLDER}{EXTRA_STATE}"))
 
     def check(self, shapes: Mapping[str, torch.Size]) -> None:
         """Raises a ValueError unless the checkpoint has exactly these weights."""
@@ -83,7 +105,8 @@ class Checkpoint:
                 flat = [torch.Size((shape[0], shape[1:].numel()))] if ours == "patch_embedding.weight" else []
                 wanted[name] = ([shape, *flat], None)
         # Older releases of diffusers saved a norm that Wan never uses, and diffusers ignores it too.
-        unexpected = [key for name, key in self.keys.items() if name not in wanted and ".norm_added_q." not in name]
+        ignored = ".norm_added_q.", f".{OUR_HOLDER}{EXTRA_STATE}"
+        unexpected = [key for name, key in self.keys.items() if not (name in wanted or any(x in name for x in ignored))]
         problems = {
             "missing": [repr(name) for name in wanted if name not in self.keys],
             "unexpected": list(map(repr, unexpected)),

@@ -1,18 +1,50 @@
 """Self-attention for diffusers' Wan through the trained layers of `sc.nn`."""
 
 import functools
+import json
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from sparse_compile.integrations.checkpoints.names import EXTRA_STATE
+from sparse_compile.kernels.methods import parse
 from sparse_compile.nn import SparseLinearAttention, VideoSparseAttention
+
+
+def read_options(saved: Any) -> dict[str, Any]:
+    """The inverse of `get_extra_state`. ASCII survives a script that casts a whole state dict to 16 bits."""
+    try:
+        return dict(json.loads(bytes(saved.to(torch.uint8).tolist())))
+    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
+        advice = f"drop the keys that end in {EXTRA_STATE!r}, and give `keep`"
+        raise ValueError(f"the options that were saved with this model are damaged: {advice}") from error
 
 
 class _Processor:
     """What diffusers calls in place of its `WanAttnProcessor`. Its subclasses are modules, so they own weights."""
 
     _parallel_config: Any = None  # diffusers sets it when it splits the tokens among ranks
+    options: dict[str, Any]
+
+    def trained_options(self) -> dict[str, Any]:
+        """The options that are part of the model. Others, such as `precision`, belong to a run."""
+        settings = parse(self.options)
+        return {"keep": settings.keep, "block_size": settings.block_size}
+
+    def get_extra_state(self) -> Tensor:
+        """JSON as a tensor of bytes, so that every way of saving a state dict takes it along."""
+        return torch.tensor(list(json.dumps(self.trained_options()).encode()), dtype=torch.uint8, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        saved = read_options(state)
+        if "feature_map" in saved:
+            self.feature_map = saved.pop("feature_map")
+        self.options = self.options | saved
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        state.setdefault(prefix + EXTRA_STATE, self.get_extra_state())  # weights alone leave the options as they are
+        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[misc]
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, hidden_states: Tensor, rotary_emb: Any) -> Tensor:
         raise NotImplementedError
@@ -38,6 +70,9 @@ class _Processor:
 
 
 class SlaProcessor(_Processor, SparseLinearAttention):  # type: ignore[misc]
+    def trained_options(self) -> dict[str, Any]:
+        return super().trained_options() | {"feature_map": self.feature_map}
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, hidden_states: Tensor, rotary_emb: Any) -> Tensor:
         return SparseLinearAttention.forward(self, q, k, v)
 
