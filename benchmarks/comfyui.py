@@ -17,7 +17,7 @@ from sparse_compile.integrations.comfyui.patch import apply_patch
 from sparse_compile.integrations.comfyui.sampling import story_of
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.runtime.calls import summary
-from sparse_compile.kernels.runtime.tally import Tally
+from sparse_compile.kernels.runtime.observers import Log
 from sparse_compile.schedule.steps import Schedule
 
 WAN = {"dim": 1536, "ffn_dim": 8960, "num_heads": 12, "num_layers": 30}, (21, 60, 104)  # 81 frames at 480p
@@ -79,7 +79,7 @@ def main() -> None:
     models = {
         optimized_attention.__name__: dense,
         "sparse": apply_patch(dense, settings, schedule),
-        "sparse with a report": apply_patch(dense, settings, schedule, make_tally=lambda: Tally(every=1)),
+        "sparse with a report": apply_patch(dense, settings, schedule, make_log=Log),
     }
     for model, steps in zip(models.values(), (1, STEPS, STEPS)):  # kernels compile, and launches are taped
         story = story_of(sample(model, size, steps)[1])

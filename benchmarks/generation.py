@@ -62,10 +62,10 @@ def sparse(pipe: Any, arguments: argparse.Namespace, dense_steps: float, target:
         if arguments.enable or arguments.recompile:
             switch(pipe, dense_steps=dense_steps, target_error=target, **arguments.options)
         else:  # one graph serves every target
-            from sparse_compile.kernels.runtime import override
+            from sparse_compile.kernels.runtime import context
 
             switch(pipe, dense_steps=dense_steps, **arguments.options)
-            stack.enter_context(override.applying(functools.partial(dataclasses.replace, target_error=target)))
+            stack.enter_context(context.updated(override=functools.partial(dataclasses.replace, target_error=target)))
         yield
 
 

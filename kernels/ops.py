@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from .methods import decode, method_of
-from .runtime import backward, dense, dispatch, forward, override, steps
+from .runtime import backward, context, dense, dispatch, forward
 from .spec.limits import check_mask, check_tensors
 from .spec.masks import Mask
+from .spec.reasons import Baseline, DenseFallback
 from .spec.request import Request
 from .spec.settings import Settings
 from .spec.shapes import device_type
@@ -44,22 +45,18 @@ def attention(
         out, lse = dense.empty_output(query, value)
         if request.settings.auxiliary:
             return out, lse, *dense.attend_to_all(request, out, lse)
-        advice = steps.Advice(module, request.settings)
-        if run := steps.current.get():
-            advice = run.advise(module, request.settings, query, key, value)
-            request.settings, request.hints = advice.settings, advice.hints
-        if short := dense.why_short(request):
-            reason = request.settings.why_dense or advice.reason or short
-            return out, lse, *dense.stay_dense(request, out, lse, advice.module, reason)
-        if advice.reason and not request.settings.trained:
-            return out, lse, *dense.stay_dense(request, out, lse, advice.module, advice.reason)
-        if (chosen := override.apply(request.settings)) is None:
-            return out, lse, *dense.stay_dense(request, out, lse, advice.module, override.REASON)
-        request.settings = chosen
-        try:
-            return out, lse, *forward.forward(request, out, lse, advice.module, advice.slot if prior is None else None)
-        except dispatch.NoKernelError as error:
-            return out, lse, *dense.stay_dense(request, out, lse, advice.module, str(error))
+        context.keep_for_backward()
+        now = context.current()
+        advice = now.advise(module, request.settings, query, key, value)
+        request.settings, request.hints = advice.settings, advice.hints
+        if not (reason := request.settings.why_dense or dense.why_short(request) or advice.reason):
+            try:
+                request.settings = _overridden(request.settings, now.override)
+                slot = advice.slot if prior is None else None
+                return out, lse, *forward.forward(request, out, lse, advice.module, slot)
+            except DenseFallback as fallback:  # leaving this clause frees what the attempt allocated
+                reason, request.settings = fallback.reason, advice.settings
+        return out, lse, *dense.stay_dense(request, out, lse, advice.module, reason)
 
 
 @attention.register_fake
@@ -88,7 +85,7 @@ def block_sparse_attention(
     with _on_device(query):
         request = _request(query, key, value, mask, None, None, scale, is_causal, settings, None)
         out, lse = dense.empty_output(query, value)
-        if override.is_dense():
+        if context.current().override is context.all_dense:
             return out, lse, dense.attend_to_all(request, out, lse)[0]
         return out, lse, forward.forward_listed(request, index, counts, out, lse)
 
@@ -188,6 +185,12 @@ def _request(
     elif scale <= 0:  # the kernels find a row's maximum before they scale
         q, scale = q * _sign(scale), -scale or 1
     return Request(q, k, v, float(scale), Mask.of(mask, labels, bounds, causal, k.shape[2]), settings, prior)
+
+
+def _overridden(settings: Settings, override: context.Override | None) -> Settings:
+    if (chosen := override(settings) if override else settings) is None:
+        raise DenseFallback(Baseline())
+    return chosen
 
 
 def _settings(text: str, grid: Sequence[Any] | None) -> Settings:

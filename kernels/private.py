@@ -1,9 +1,11 @@
 """Every name of torch's that is not public. A new release of torch can break this file, and no other."""
 
 import contextlib
+import functools
 import inspect
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -13,7 +15,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -98,6 +100,9 @@ def example_of(x: Any) -> Any:
 # Kernels
 
 
+sdpa = torch._C._nn.scaled_dot_product_attention  # other libraries replace the public name
+
+
 def cpu_flash_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """SDPA's own CPU kernel, for the log-sum-exp that the public function drops."""
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
@@ -121,12 +126,23 @@ OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 module_call = torch.nn.Module._call_impl  # runs a module's hooks and its `forward`
 
 
-def set_own_call(module: torch.nn.Module, call: Any) -> None:
-    """Hides `module_call` for this one module. None shows it again."""
-    if call is None:
-        vars(module).pop("_call_impl", None)
-    else:
-        vars(module)["_call_impl"] = call
+CALL = "_call_impl"  # an instance's attribute of this name hides `module_call`
+
+
+def after_copying(repair: Callable[[torch.nn.Module], None]) -> None:
+    """Has `repair` called on each module that `copy`, `pickle` or `DataParallel` makes from another's attributes."""
+    restore, replicate = torch.nn.Module.__setstate__, torch.nn.Module._replicate_for_data_parallel
+
+    def __setstate__(module: torch.nn.Module, state: Any) -> None:
+        restore(module, state)
+        repair(module)
+
+    def _replicate_for_data_parallel(module: torch.nn.Module) -> Any:
+        repair(replica := replicate(module))
+        return replica
+
+    for method in (__setstate__, _replicate_for_data_parallel):
+        setattr(torch.nn.Module, method.__name__, method)
 
 
 def never_compiled_alone(function: Any) -> Any:
@@ -135,9 +151,12 @@ def never_compiled_alone(function: Any) -> Any:
     return function
 
 
-def top_function_mode() -> Any:
-    count = torch._C._len_torch_function_stack()
-    return torch._C._get_function_stack_at(count - 1) if count else None
+def function_mode(kind: type) -> Any:
+    """Returns the innermost of this thread's function modes that has this type, or None."""
+    for place in range(torch._C._len_torch_function_stack() - 1, -1, -1):
+        if isinstance(mode := torch._C._get_function_stack_at(place), kind):
+            return mode
+    return None
 
 
 def is_inside_compiled_graph() -> bool:
@@ -146,9 +165,60 @@ def is_inside_compiled_graph() -> bool:
     return any(frame.f_globals.get("__name__") == "torch._functorch._aot_autograd.runtime_wrappers" for frame in frames)
 
 
+# Autograd's Functions and checkpoints
+
+
+def running_functions() -> list[Any]:
+    """Lists the `ctx` of each autograd.Function whose forward is running or about to be compiled, innermost first."""
+    if not is_inside_function():
+        return []
+    variables = list(tracer.f_locals.values()) if (tracer := _tracer()) else []
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        code = frame.f_code  # reading a frame's locals keeps them alive, so those of modules are left alone
+        if "forward" in code.co_name and code.co_varnames[:1] != ("self",):
+            variables += frame.f_locals.values()
+    return list(dict.fromkeys(x for x in variables if issubclass(type(x), torch.autograd.function.BackwardCFunction)))
+
+
 def is_inside_function() -> bool:
-    """Whether the `forward` of an autograd.Function is running."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()  # `apply` turns that off
+
+
+def is_differentiated(function: Any) -> bool:
+    return bool(function.next_functions)
+
+
+def is_checkpoint(function: Any) -> bool:
+    """Says whether its backward runs its forward again. torch, DeepSpeed and the others all put that in its name."""
+    return "checkpoint" in type(function).__name__.lower()
+
+
+def around_backward(function: Any, manager: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+    """Runs this one `ctx`'s backward pass inside `manager()`. Only the first such request counts."""
+    reference = weakref.ref(function)
+
+    def apply(name: str, *gradients: Any) -> Any:
+        with manager():
+            return getattr(type(ctx := reference()), name)(ctx, *gradients)
+
+    for name in ("apply", "apply_boxed"):
+        vars(function).setdefault(name, functools.partial(apply, name))
+
+
+def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Has each checkpoint that is not reentrant, as it starts, pass its recomputation through `wrap`."""
+    start = checkpoint._CheckpointFrame.__init__
+
+    def __init__(frame: Any, recompute_fn: Any, *args: Any, **kwargs: Any) -> None:
+        start(frame, wrap(recompute_fn), *args, **kwargs)
+
+    checkpoint._CheckpointFrame.__init__ = __init__  # type: ignore[method-assign,assignment]
+
+
+def is_tracing() -> bool:
+    """Says whether a compiler is at work on this thread."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 # Compiling a module in place
@@ -161,11 +231,6 @@ def compiled_call(module: torch.nn.Module) -> Any:
 
 def set_compiled_call(module: torch.nn.Module, call: Any) -> None:
     module._compiled_call_impl = call
-
-
-def eager_call(module: torch.nn.Module) -> Any:
-    """The module's call with its hooks, whether or not it was compiled in place."""
-    return module._call_impl
 
 
 def unwrapped(model: Any) -> Any:
@@ -255,18 +320,6 @@ def traced_module(identity: int) -> torch.nn.Module | None:
     """The module with this `id` in the graph being compiled."""
     variable = (tracer := _tracer()) and tracer.output.side_effects.id_to_variable.get(identity)
     return module if isinstance(module := getattr(variable, "value", None), torch.nn.Module) else None
-
-
-def running_functions() -> list[Any]:
-    """The `ctx` of each autograd.Function whose forward is running, or is about to be compiled."""
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():  # `Function.apply` turns that off
-        return []
-    variables = list(tracer.f_locals.values()) if (tracer := _tracer()) else []
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if "forward" in frame.f_code.co_name:
-            variables += frame.f_locals.values()
-    return [x for x in variables if issubclass(type(x), torch.autograd.function.BackwardCFunction)]
 
 
 def ends_at_a_break(graph: torch.fx.GraphModule) -> bool:

@@ -12,6 +12,7 @@ from sparse_compile.kernels.methods import Settings, method_of
 from sparse_compile.kernels.sdpa import decide, sharded
 from sparse_compile.kernels.sdpa.arguments import Attention
 from sparse_compile.kernels.sdpa.lower import sparse_attention
+from sparse_compile.kernels.spec.reasons import Nested
 from sparse_compile.kernels.spec.shapes import same
 
 from . import graph
@@ -20,11 +21,9 @@ from .operands import grids, mask_factors
 from .operands.biases import BIAS, is_bias
 from .operands.grouped_heads import unrepeated
 from .operands.scalars import known_number, with_scale_inside
+from .reasons import Reshaped, TensorFlag, WideScores
 from .scope import Scope
 from .site import Site
-
-RESHAPED = "one of its tensors is reshaped in place later: use `transpose` for `transpose_`, and so on"
-_WIDER = "it keeps its scores in float32, where the GPU kernels would round q and k: cast both as v is cast"
 
 
 def replace_attention(
@@ -34,11 +33,11 @@ def replace_attention(
     result, mask = value(node), call.attn_mask
     fake = Attention(*value([call.query, call.key, call.value, mask]), *_scalars(call, scope))
     if any(isinstance(x, Tensor) for x in (fake.dropout_p, fake.is_causal, fake.enable_gqa)):
-        return Site(module, False, "its dropout or one of its flags is NumPy's, or a tensor: pass Python's")
+        return Site(module, False, TensorFlag())
     if scope.effects.is_reshaped([node, *node.all_input_nodes], node):
-        return Site(module, False, RESHAPED)
+        return Site(module, False, Reshaped())
     if fake.query.is_nested:
-        return Site(module, False, "the inputs are nested tensors: pad them, and pass a mask")
+        return Site(module, False, Nested())
     is_sharded, dtype, factors = sharded.is_sharded(fake.query), dtype or result.dtype, None
     if mask is not None and result.dim() <= 4 and not is_sharded:
         factors = mask_factors.factor(mask, node, scope.effects)
@@ -50,7 +49,7 @@ def replace_attention(
 
     reason = decide.reason_to_stay_dense(fake, result.dtype, settings, by_row, result.requires_grad, grid)
     if not reason and dtype != result.dtype and result.is_cuda:
-        reason = _WIDER
+        reason = WideScores()
     if not reason and mask is not None and fake.attn_mask.is_floating_point() and is_bias(mask, scope.inputs):
         reason = BIAS
     if reason:

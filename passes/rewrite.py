@@ -10,10 +10,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from sparse_compile.kernels import private
-from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.sdpa import libraries, lse
 from sparse_compile.kernels.sdpa.arguments import Attention
-from sparse_compile.kernels.sdpa.eager import decided_attention
+from sparse_compile.kernels.sdpa.eager import decided_attention, settings_of, trained_attention
+from sparse_compile.kernels.spec.reasons import Excluded, NotIncluded, Reason, Transformed
 from sparse_compile.kernels.spec.settings import Settings
 
 from . import barriers, graph
@@ -22,21 +22,24 @@ from .graph import name, value
 from .match import fused_modules, handwritten, kernel_ops
 from .operands.grids import Grids
 from .place import Place, moved
+from .reasons import DataDependent, Decomposed, Flex, NoShapes, PassFault, SharedGraph
 from .replace import replace_attention
 from .scope import Scope
 from .site import Site, matches
 
-FAULT = "the pass failed on it, which is a fault to report"
-
 _ARGUMENTS = [field.name for field in dataclasses.fields(Attention)]
 _SDPA = "scaled_dot_product_attention"
 _OUR_OPS = ("sparse_attn::attention", "sparse_attn::block_sparse_attention")
-_OUR_FUNCTIONS = "decided_attention attention_with_lse enabled_attention sharded_attention h3 attend listed".split()
-_SHARED = (
-    "after a graph break one graph serves modules that 'include' or 'exclude' tell apart, which CUDA graphs, "
-    "checkpoints and other backends cannot follow: use sparse_compile.enable"
+_OUR_FUNCTIONS = (
+    "decided_attention",
+    "trained_attention",
+    "attention_with_lse",
+    "enabled_attention",
+    "sharded_attention",
+    "h3",
+    "attend",
+    "listed",
 )
-_LOWERED = "it is one backend's own op: rewrite the graph before it is decomposed"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +53,10 @@ class Rewriter:
         inputs = dict(zip(module.graph.find_nodes(op="placeholder"), example_inputs))
         return _Visit(self, place or Place(), module, inputs, barriers.around_graph(module)).run()
 
-    def deselected(self, path: str) -> str | None:
+    def deselected(self, path: str) -> Reason | None:
         if self.include is not None and not matches(path, self.include):
-            return "no glob of the option 'include' names its module"
-        return "the option 'exclude' names its module" if matches(path, self.exclude) else None
+            return NotIncluded()
+        return Excluded() if matches(path, self.exclude) else None
 
 
 class _Visit:
@@ -65,7 +68,7 @@ class _Visit:
         place: Place,
         module: GraphModule,
         inputs: Mapping[Node, Any] | None,
-        barred: str | None,
+        barred: Reason | None,
     ) -> None:
         """A subgraph has no `inputs`."""
         self.rewriter, self.place, self.module, self.barred = rewriter, place, module, barred
@@ -92,9 +95,9 @@ class _Visit:
         try:
             return self._visit(node)
         except GuardOnDataDependentSymNode:
-            return self._dense(node, "it depends on a size or a number that is computed from data")
+            return self._dense(node, DataDependent())
         except Exception as error:
-            return self._dense(node, f"{FAULT}: {type(error).__name__}: {' '.join(str(error).split())[:200]}")
+            return self._dense(node, PassFault(type(error).__name__, " ".join(str(error).split())[:200]))
 
     def _visit(self, node: Node) -> Site | None:
         operation = name(node)
@@ -116,9 +119,9 @@ class _Visit:
         ):
             return self._ours(node)
         if operation == "flex_attention":
-            return self._dense(node, "it is FlexAttention, which has its own pattern")
+            return self._dense(node, Flex())
         if operation.startswith("scaled_dot_product_") and not operation.endswith("backward"):
-            return self._dense(node, _LOWERED)
+            return self._dense(node, Decomposed("it is one backend's own op"))
         reason = libraries.foreign_reason(node.target)
         return self._dense(node, reason) if reason else None
 
@@ -126,13 +129,13 @@ class _Visit:
         reason = barriers.around_node(node) or self.barred or self._deselected(self.place.path(node))
         return self._dense(node, reason) if reason else None
 
-    def _deselected(self, path: str) -> str | None:
+    def _deselected(self, path: str) -> Reason | None:
         if self.defers:
             self.place.deferred.add(path)
             return None
         reason = self.rewriter.deselected(path)
         others = (self.rewriter.deselected(moved(path, self.place.prefix, twin)) for twin in self.place.twins)
-        return reason if all(bool(other) == bool(reason) for other in others) else _SHARED
+        return reason if all(bool(other) == bool(reason) for other in others) else SharedGraph()
 
     def _ours(self, node: Node) -> Site:
         """Its caller asked for it, with options of its own."""
@@ -140,12 +143,12 @@ class _Visit:
             reason = lse.why_dense(*value(node.args), **value(node.kwargs))
             node.kwargs = {**node.kwargs, "module": self.place.path(node)}
             return Site(self.place.path(node), not reason, reason)
-        if node.target is not decided_attention or not isinstance(value(node), Tensor):
+        if node.target not in (decided_attention, trained_attention) or not isinstance(value(node), Tensor):
             return Site(self.place.path(node), True)
-        if barriers.TRANSFORMED in (barriers.around_node(node), self.barred):
-            return self._dense(node, barriers.TRANSFORMED)
+        if barriers.around_node(node) or isinstance(self.barred, Transformed):
+            return self._dense(node, Transformed())
         options = {key: given for key, given in node.kwargs.items() if key not in _ARGUMENTS}
-        return self._sdpa(node, parse(graph.constant(options)))
+        return self._sdpa(node, settings_of(graph.constant(options), node.target is trained_attention))
 
     def _sdpa(self, node: Node, settings: Settings) -> Site:
         if not isinstance(value(node), Tensor):  # a graph without shapes, as from symbolic_trace, decides on every call
@@ -157,8 +160,8 @@ class _Visit:
 
     def _fused(self, node: Node) -> Site:
         with graph.tentatively(node):
-            expanded = fused_modules.expand(node) if value(node) is not None else "the graph has no shapes"
-            if isinstance(expanded, str):
+            expanded = fused_modules.expand(node) if value(node) is not None else NoShapes()
+            if isinstance(expanded, Reason):
                 return self._dense(node, expanded)
             out, added = expanded
             site = self._sdpa(next(new for new in added if name(new) == _SDPA), self.rewriter.settings)
@@ -174,5 +177,5 @@ class _Visit:
             graph.erase_unused(found.inner)
         return site
 
-    def _dense(self, node: Node, reason: str) -> Site:
+    def _dense(self, node: Node, reason: Reason) -> Site:
         return Site(self.place.path(node), False, reason)

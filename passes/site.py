@@ -4,12 +4,14 @@ import dataclasses
 import fnmatch
 from collections.abc import Sequence
 
+from sparse_compile.kernels.spec.reasons import Reason
+
 
 @dataclasses.dataclass(frozen=True)
 class Site:
     module: str
     rewritten: bool
-    reason: str | None = None  # why it stays dense
+    reason: Reason | None = None  # why it stays dense
     shape: str = ""  # batch x heads x queries x keys x head size
     condition: str | None = None  # where the graph leaves it open, the sizes at which the op goes sparse
 

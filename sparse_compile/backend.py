@@ -11,14 +11,11 @@ import torch
 from torch.fx import GraphModule
 
 from sparse_compile import idle
-from sparse_compile.idle import NothingRewrittenWarning, idle_reasons, warn_of_nothing_rewritten
 from sparse_compile.integrations import ring
 from sparse_compile.kernels import ops, private
 from sparse_compile.options import parse_options, plain
 from sparse_compile.passes.follow import followed
 from sparse_compile.passes.place import Place
-
-__all__ = ["NothingRewrittenWarning", "idle_reasons", "sparse_attn", "warn_of_nothing_rewritten"]
 
 
 def sparse_attn(

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import BlockMask, noop_mask
 from sparse_compile.kernels import ops
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.methods.sla import Sla
-from sparse_compile.kernels.sdpa.eager import decided_attention
+from sparse_compile.kernels.sdpa.eager import decided_attention, trained_attention
 from sparse_compile.kernels.sdpa.lse import attention_with_lse
 from sparse_compile.kernels.spec.limits import check_broadcast, check_tensors
 from sparse_compile.kernels.spec.pattern import cdiv
@@ -39,6 +39,8 @@ def attention(
     """
     scalars = python_numbers((dropout_p, is_causal, scale, enable_gqa))
     run: Any = attention_with_lse if return_lse else decided_attention
+    if options.pop("trained", False):  # until the layers of nn.py call `trained_attention` themselves
+        run = trained_attention
     return run(query, key, value, attn_mask, *scalars, **python_numbers(options))
 
 

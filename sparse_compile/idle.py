@@ -1,62 +1,65 @@
-"""Warns when a `torch.compile` with the backend leaves all attention dense, or a glob of its options names nothing."""
+"""Warns when a compile or an `enable` leaves all attention dense, or a glob of the backend's options names nothing."""
 
 import atexit
-import dataclasses
 import sys
 import warnings
-from collections.abc import Iterable
-from contextvars import ContextVar
 
+from torch import Tensor
 from torch.fx import GraphModule
 
 from sparse_compile.kernels import private
+from sparse_compile.kernels.runtime import context
+from sparse_compile.kernels.runtime.calls import Call
+from sparse_compile.kernels.runtime.observers import Observer
+from sparse_compile.kernels.spec.reasons import DenseStep, Reason
 from sparse_compile.options import warn_of_unmatched_globs
 from sparse_compile.passes.place import Place
+from sparse_compile.passes.reasons import GraphBreaks
 from sparse_compile.passes.rewrite import Rewriter
 from sparse_compile.passes.site import Site
 
-# Set by a host that compiles a model in parts, and that decides by itself whether to warn. It gets the reasons.
-idle_reasons: ContextVar[list[str] | None] = ContextVar("sparse_attn_idle_reasons", default=None)
-
-BROKEN = "graph breaks may leave attention outside every graph"
-_REMEDIES = {  # by how a reason starts. The others have none, or give their own
-    "short": "The option 'min_tokens' sets a limit of your own",
-    "it has dropout": "Call model.eval()",
-    "no glob": "Widen 'include'",
-    "the option 'exclude'": "Narrow 'exclude'",
-    BROKEN: "Offloading and other hooks cause them: use sparse_compile.enable(model), which needs no graph",
-}
+_NO_GRAPH_HAS_ANY = "the compiled code has no attention"
+_NO_CALL_WAS_ANY = (
+    "the model called neither PyTorch's scaled_dot_product_attention nor flash-attn. If it calls SageAttention or "
+    "xformers, have it call one of those. Attention that is written out by hand, or that is in a compiled "
+    "nn.TransformerEncoderLayer, needs the torch.compile backend"
+)
 
 
 class NothingRewrittenWarning(UserWarning):
-    """A compiled model has no attention that can go sparse."""
+    """A model has no attention that can go sparse, or a generation has no step in which it could."""
 
 
-@dataclasses.dataclass
-class Watch:
-    """What one `torch.compile` has met. It is judged when its first call returns, since only then is all of it seen."""
+class Watch(Observer):
+    """Collects what one `torch.compile` or one `enable` meets. Its owner calls `judge` once all of that was seen."""
 
-    is_sparse: bool = False
-    is_judged: bool = False
-    reasons: dict[str, None] = dataclasses.field(default_factory=dict)
-    paths: set[str] = dataclasses.field(default_factory=set)
+    def __init__(self, is_eager: bool = False) -> None:
+        self.is_eager, self.can_be_sparse, self.is_judged = is_eager, False, False
+        self.reasons: dict[Reason, None] = {}
+        self.paths: set[str] = set()
 
-    @staticmethod
-    def of(place: Place) -> "Watch":
-        return vars(place.call.owner).setdefault("sparse_attn_watch", Watch()) if place.call else Watch()
+    def add(self, call: Call, figures: Tensor | None = None) -> None:
+        if call.reason is None or isinstance(call.reason, DenseStep):
+            self.can_be_sparse = True
+        else:
+            self.reasons[call.reason] = None
 
-    def add(self, sites: list[Site]) -> None:
-        if not self.is_judged:
-            self.is_sparse |= any(site.rewritten for site in sites)
-            self.reasons |= dict.fromkeys(site.reason for site in sites if site.reason)
+    def add_traced(self, reason: Reason) -> None:
+        if not (self.is_eager and isinstance(reason, GraphBreaks)):
+            self.reasons[reason] = None
 
-    def judge(self, rewriter: Rewriter, owner: str) -> None:
-        if self.is_judged or sys.exc_info()[1] is not None:  # a call that failed did not get to the end
+    def judge(self) -> None:
+        was_judged, self.is_judged = self.is_judged, True
+        if was_judged or self.can_be_sparse:
             return
-        self.is_judged = True
-        warn_of_unmatched_globs(rewriter, sorted(self.paths), owner)
-        if not self.is_sparse:
-            warn_of_nothing_rewritten(sorted(self.reasons, key=BROKEN.__eq__))
+        found = sorted(self.reasons, key=lambda reason: isinstance(reason, GraphBreaks))
+        why = "; ".join(found) or (_NO_CALL_WAS_ANY if self.is_eager else _NO_GRAPH_HAS_ANY)
+        sentences = [
+            f"sparse_attn {'left all attention dense' if self.is_eager else 'rewrote nothing'}: {why}",
+            *dict.fromkeys(reason.remedy for reason in found if reason.remedy),
+            "sparse_compile.explain(model)(*inputs) lists every attention and its reason.",
+        ]
+        warnings.warn(". ".join(sentences), NothingRewrittenWarning, stacklevel=2)
 
 
 def note_use() -> None:
@@ -64,33 +67,38 @@ def note_use() -> None:
 
 
 def note_graph(graph: GraphModule, rewriter: Rewriter, place: Place, sites: list[Site], paths: set[str]) -> None:
-    """For a graph that was just compiled."""
+    """Hears of a graph that was just compiled. Under `enable` or `compare`, their watch speaks for all graphs."""
     is_part = place.prefix or private.ends_at_a_break(graph) or private.is_tracing_after_a_break()
-    if (reasons := idle_reasons.get()) is not None:
-        reasons += [site.reason for site in sites if site.reason] + [BROKEN] * bool(is_part)
+    now, own = context.current(), _watch_of(place)
+    for observer in (*now.observers, own):
+        for reason in [site.reason for site in sites if site.reason] + [GraphBreaks()] * bool(is_part):
+            observer.add_traced(reason)
+    if now.layer or any(isinstance(observer, Watch) for observer in now.observers):
         return
-    watch, owner = Watch.of(place), "" if place.root is None else type(place.root).__name__
-    watch.paths |= paths
-    if is_part:
-        watch.reasons[BROKEN] = None
+    own.paths |= paths
+    owner = "" if place.root is None else type(place.root).__name__
+
+    def judge() -> None:
+        if not own.is_judged and sys.exc_info()[1] is None:  # a call that failed did not get to the end
+            warn_of_unmatched_globs(rewriter, sorted(own.paths), owner)
+            own.judge()
+
     if place.call:
-        place.call.at_exit.append(lambda: watch.judge(rewriter, owner))
+        place.call.at_exit.append(judge)
     else:
-        watch.add(sites)
-        watch.judge(rewriter, owner)
+        own.can_be_sparse = any(site.rewritten for site in sites)
+        judge()
 
 
 def note_run(place: Place, sites: list[Site]) -> None:
-    """Also for a graph that another `torch.compile` with the same options left in Dynamo's cache."""
-    Watch.of(place).add(sites)
+    """Hears of each run, also of a graph that another `torch.compile` with the same options left in Dynamo's cache."""
+    if not (watch := _watch_of(place)).is_judged:
+        for site in sites:
+            watch.add(Call(site.module, site.rewritten, reason=site.reason))
 
 
-def warn_of_nothing_rewritten(reasons: Iterable[str]) -> None:
-    found = list(dict.fromkeys(reasons))
-    remedies = [remedy for start, remedy in _REMEDIES.items() if any(x.startswith(start) for x in found)]
-    sentences = [f"sparse_attn rewrote nothing: {'; '.join(found) or 'the compiled code has no attention'}", *remedies]
-    sentences.append("sparse_compile.explain(model)(*inputs) lists every attention and its reason.")
-    warnings.warn(". ".join(sentences), NothingRewrittenWarning, stacklevel=2)
+def _watch_of(place: Place) -> Watch:
+    return vars(place.call.owner).setdefault("sparse_attn_watch", Watch()) if place.call else Watch()
 
 
 @atexit.register

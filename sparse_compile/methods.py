@@ -10,7 +10,7 @@ from sparse_compile.kernels.methods import method_of, parse
 from sparse_compile.kernels.methods.h3 import H3, history_shape
 from sparse_compile.kernels.methods.veda import Veda
 from sparse_compile.kernels.sdpa.decide import settings_text
-from sparse_compile.kernels.sdpa.eager import after_autocast
+from sparse_compile.kernels.sdpa.eager import after_autocast, settings_of, trains
 from sparse_compile.kernels.spec.limits import check_tensors
 from sparse_compile.kernels.spec.shapes import concrete
 from sparse_compile.options import with_preset
@@ -60,13 +60,13 @@ def _attend(
     q: Tensor, k: Tensor, v: Tensor, prior: Tensor | None, scale: float | None, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """The output, and what the method saves. The caller chose the method, so it runs at every length and step."""
-    settings = parse(concrete(options) | {"min_tokens": 0, "trained": True})
+    settings = settings_of(concrete(options) | {"min_tokens": 0}, is_trained=True)
     q, k, v = (x.to(after_autocast(x)) for x in (q, k, v))
     check_tensors(q, k, v)
     if not q.numel() or not k.numel():
         raise ValueError(f"there are no blocks to choose from in empty inputs: {tuple(q.shape)} and {tuple(k.shape)}")
     method = method_of(settings)
     method.check(q, k, method.with_grid(settings), prior)  # the op's fake trusts the shapes
-    text = settings_text(settings, torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)))
+    text = settings_text(settings, trains(q, k, v))
     out, _, _, saved = ops.attention(q, k, v, None, None, None, concrete(scale), False, text, None, "", prior)
     return out, saved

@@ -1,5 +1,6 @@
 """The schedule, through sampling loops of one's own."""
 
+import dataclasses
 import logging
 import math
 
@@ -11,7 +12,7 @@ from torch import nn
 
 import sparse_compile as sc
 from sparse_compile.kernels.methods import parse
-from sparse_compile.kernels.runtime import steps as running
+from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.schedule.steps import Generation, NoReuseWarning, Schedule
 from sparse_compile.schedule.windows import MOST_WINDOWS
@@ -31,8 +32,8 @@ def attend(tensors):
     return sc.attention(*tensors, **OPTIONS)
 
 
-def advice(tensors, module="", **options):
-    return running.current.get().advise(module, parse(OPTIONS | options), *tensors)
+def advice(tensors, module="", trained=None, **options):
+    return context.current().advise(module, dataclasses.replace(parse(OPTIONS | options), trained=trained), *tensors)
 
 
 def test_branches_share_an_order_in_two_calls_and_in_one_batch(device):
@@ -152,13 +153,11 @@ def test_a_sigma_is_bracketed_and_a_part_of_a_schedule_has_only_its_own_ends():
 
 def test_a_layout_gives_the_grid_and_the_spans_to_the_calls_that_it_fits():
     layout, x = Layout(70, 6, (1, 8, 8), ((0, 6),)), torch.randn(3, 1, 1, 70, 8)
-    with Generation(Schedule(0), 2).run(0, layout=layout) as run:
+    with Generation(Schedule(0), 2).run(0), context.updated(layout=layout):
         found = advice(x)
         assert (found.hints.grid, found.hints.grid_start, found.settings.protect) == ((1, 8, 8), 6, ((0, 6),))
         assert advice(x, protect=[(0, 2)]).settings.protect == ((0, 2),)
         assert advice(x[..., :64, :]).hints.grid is None and advice(x, trained=True).settings.protect == ()
-        run.given = ["protect"]
-        assert advice(x).settings.protect == ()
 
 
 def test_one_line_after_the_last_branch_of_the_last_step(device, caplog):

@@ -1,11 +1,11 @@
 """The methods by preset, and the settings that each makes of a user's options."""
 
+import dataclasses
 import functools
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from ..spec.settings import FORMAT, Settings, checked
+from ..spec.settings import Settings, checked, read_stored
 from .auto import Auto
 from .base import Method
 from .h3 import H3
@@ -39,7 +39,5 @@ def _settings(checked_options: tuple[tuple[str, Any], ...]) -> Settings:
 
 @functools.lru_cache(maxsize=256)
 def decode(text: str) -> Settings:
-    options = json.loads(text)
-    if (found := options.pop("format", None)) != FORMAT:
-        raise ValueError(f"these settings have format {found}, and this sparse-compile reads format {FORMAT}: upgrade")
-    return parse(options)
+    options, marks = read_stored(text)
+    return dataclasses.replace(parse(options), **marks)

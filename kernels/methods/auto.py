@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import private
 from ..attention.reference import blocks as reference
 from ..planning import Planner
 from ..planning.reference.pool import summarise
@@ -146,7 +147,7 @@ class Auto(Method):
             if (problem.blocks == SUMMARY).float().mean() < 0.25:
                 raise SelfTestError("planning found no sparsity in clustered tokens")
             reference.forward(problem, out := torch.empty_like(v), torch.empty(v.shape[:3], dtype=torch.float32))
-            assert_near([out], [F.scaled_dot_product_attention(k.float(), k.float(), v.float(), scale=8.0)], 0.1)
+            assert_near([out], [private.sdpa(k.float(), k.float(), v.float(), scale=8.0)], 0.1)
 
 
 def _coarse(settings: Settings) -> Settings:

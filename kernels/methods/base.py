@@ -12,6 +12,7 @@ from ..planning import Planner
 from ..spec.checks import assert_near
 from ..spec.layout import Layout
 from ..spec.pattern import NARROW, block_means, cdiv
+from ..spec.reasons import Reason
 from ..spec.request import Plan, Request
 from ..spec.settings import Settings
 
@@ -65,7 +66,7 @@ class Method(abc.ABC):
 
     # Inputs
 
-    def obstacle(self, settings: Settings, queries: Any, keys: Any, pads_only: bool) -> str | None:
+    def obstacle(self, settings: Settings, queries: Any, keys: Any, pads_only: bool) -> Reason | None:
         """Why it cannot take a call, whose lengths may be symbolic. `pads_only`: any mask is key padding."""
         return None
 

@@ -14,13 +14,12 @@ from ..planning import Planner
 from ..spec.layout import Layout
 from ..spec.pattern import SKIP, cdiv, per_block, to_slots, token_flags
 from ..spec.planning import Moments
+from ..spec.reasons import NoGrid, OffGrid, Reason
 from ..spec.request import Plan, Request
 from ..spec.settings import Grid, Settings
 from .base import Method, refuse_together
 from .selection import grouped_product
 from .tiling import block_count, last_token, tile_count, tile_order
-
-NO_GRID = "needs the option 'grid', (frames, height, width) in tokens"
 
 
 class Tiled(Method):
@@ -59,15 +58,17 @@ class Tiled(Method):
         grid = {"grid": layout.grid, "grid_start": layout.grid_start} if layout.grid else {}
         return super().layout_options(layout) | grid
 
-    def obstacle(self, settings: Settings, queries: Any, keys: Any, pads_only: bool) -> str | None:
+    def obstacle(self, settings: Settings, queries: Any, keys: Any, pads_only: bool) -> Reason | None:
         if not settings.spans:
-            return f"preset {self.name!r} {NO_GRID}"
+            return NoGrid(self.name, "")
         end, sizes = last_token(settings.spans), f"{queries} queries and {keys} keys"
         if guard_or_false(end > queries) and guard_or_false(end > keys):  # a mistake, as a missing grid is
-            return f"preset {self.name!r} {NO_GRID}: this one ends at token {end}, and does not fit {sizes}"
+            return NoGrid(self.name, f": this one ends at token {end}, and does not fit {sizes}")
         if not (guard_or_false(queries == keys) and guard_or_false(end <= queries)):  # such as cross-attention
-            return f"the option 'grid', which ends at token {end}, does not fit {sizes}"
-        return None if pads_only else f"preset {self.name!r} reorders tokens, so it takes no mask but key padding"
+            return OffGrid(f"the option 'grid', which ends at token {end}, does not fit {sizes}")
+        if not pads_only:
+            return OffGrid(f"preset {self.name!r} reorders tokens, so it takes no mask but key padding")
+        return None
 
     def check(self, q: Tensor, k: Tensor, settings: Settings, prior: Tensor | None) -> None:
         if reason := self.obstacle(settings, q.shape[2], k.shape[2], pads_only=True):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from ..spec.reasons import Reason, Short
 from ..spec.tables import format_table
 
 SHOWN_REASONS = 2  # in one row of the table
@@ -21,14 +22,14 @@ class Call:
     sparse: bool
     density: float = 1.0  # the share of visible query-key pairs that were computed exactly
     estimated_error: float = 0.0  # the mean over heads of the relative L2 error on sampled rows
-    reason: str | None = None  # why the call was dense
+    reason: Reason | None = None  # why the call was dense
     path: str | None = None  # "hopper", "portable" or "plain"
     head_density: Tensor | None = dataclasses.field(default=None, repr=False)
     head_estimated_error: Tensor | None = dataclasses.field(default=None, repr=False)
     head_error: Tensor | None = dataclasses.field(default=None, repr=False)  # against dense, with `verify`
     kept_map: Tensor | None = dataclasses.field(default=None, repr=False)  # of the first head, with `verify`
     step: int | None = None  # the denoising step, where one was running
-    measured: bool = dataclasses.field(default=True, repr=False)  # a tally measures only some, and the rest hold NaN
+    measured: bool = dataclasses.field(default=True, repr=False)  # a log may measure only some, and the rest hold NaN
 
     @property
     def error(self) -> float | None:
@@ -38,7 +39,7 @@ class Call:
     @property
     def is_short(self) -> bool:
         """Whether its size kept it dense, as that of a cross-attention to text does."""
-        return (self.reason or "").startswith(("short:", "decoding:"))
+        return isinstance(self.reason, Short)
 
 
 def mean_density(calls: Iterable[Call]) -> float:
@@ -53,7 +54,7 @@ def by_layer(calls: Iterable[Call]) -> dict[str, list[Call]]:
     return dict(layers)
 
 
-def reasons(calls: Iterable[Call]) -> list[tuple[str, int]]:
+def reasons(calls: Iterable[Call]) -> list[tuple[Reason, int]]:
     """Why calls stayed dense, and how many for each reason, the commonest first."""
     return collections.Counter(call.reason for call in calls if call.reason).most_common()
 
@@ -100,6 +101,6 @@ def _means(calls: Sequence[Call]) -> tuple[str, str, str]:
 
 
 def _why(calls: Iterable[Call]) -> str:
-    found = [reason for reason, _ in reasons(calls)]
+    found: list[str] = [reason for reason, _ in reasons(calls)]
     rest = [f"and {len(found) - SHOWN_REASONS} more"] if len(found) > SHOWN_REASONS else []
     return "; ".join(found[:SHOWN_REASONS] + rest)

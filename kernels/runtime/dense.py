@@ -3,11 +3,11 @@
 import dataclasses
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from .. import private
 from ..methods import method_of
-from ..spec import lengths
+from ..spec import lengths, reasons
 from ..spec.request import Plan, Request
 from ..spec.shapes import outermost_first
 from . import dispatch, records
@@ -20,26 +20,28 @@ def empty_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return out, q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
-def why_short(request: Request) -> str | None:
+def why_short(request: Request) -> reasons.Reason | None:
     """The pass leaves short attention alone where it knows the sizes. Symbolic ones are decided here."""
     q, k, mask, settings = request.q, request.k, request.mask, request.settings
     size = lengths.Size.of(q, k, mask.depends_on_query and not mask.causal, mask.causal)
     reason = lengths.why_short(size, settings, method_of(settings).stands_for_dense)
-    return reason or (None if q.numel() and k.shape[2] else "the input is empty")
+    return reason or (None if q.numel() and k.shape[2] else reasons.Empty())
 
 
 def is_short(request: Request) -> bool:
-    return why_short(request) is not None
+    return bool(request.settings.why_dense or why_short(request))
 
 
 def dense(request: Request) -> Tensor:
     q, k = request.q, request.k
     mask, causal = request.mask.for_sdpa(q, k)
     grouped = q.shape[1] != k.shape[1]
-    return F.scaled_dot_product_attention(q, k, request.v, mask, 0.0, causal, scale=request.scale, enable_gqa=grouped)
+    return private.sdpa(q, k, request.v, mask, 0.0, causal, scale=request.scale, enable_gqa=grouped)
 
 
-def stay_dense(request: Request, out: Tensor, lse: Tensor, module: str, reason: str) -> tuple[Tensor, Tensor]:
+def stay_dense(
+    request: Request, out: Tensor, lse: Tensor, module: str, reason: reasons.Reason
+) -> tuple[Tensor, Tensor]:
     """Fills `out` through SDPA unless the log-sum-exp is needed. SDPA gives none, and +inf stands for that."""
     records.add_dense(module, reason)
     if request.settings.with_lse:

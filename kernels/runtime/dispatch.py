@@ -16,6 +16,7 @@ from ..methods import method_of
 from ..planning import Planner
 from ..spec.checks import SelfTestError
 from ..spec.problem import Problem
+from ..spec.reasons import DenseFallback, KernelsFailed
 from ..spec.request import Plan, Request
 from . import self_test, tape
 
@@ -29,10 +30,6 @@ rehearsing: ContextVar[bool] = ContextVar("sparse_attn_rehearsing", default=Fals
 
 class FallbackWarning(UserWarning):
     """A kernel failed on this device, and a slower one runs instead."""
-
-
-class NoKernelError(RuntimeError):
-    """Every kernel failed on this GPU, and the plain backend would be slower than dense attention."""
 
 
 @dataclasses.dataclass
@@ -147,7 +144,7 @@ def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
             continue
         if name == "plain" and job.needs_kernels:
             _report(x.device, job.variant, errors)
-            raise NoKernelError(f"the kernels failed on this card: {verdicts.get((x.device, names[-2], job.variant))}")
+            raise DenseFallback(KernelsFailed(verdicts.get((x.device, names[-2], job.variant))))
         try:
             if not job.takes(backend := backends.load(name)):
                 continue

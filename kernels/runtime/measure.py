@@ -3,9 +3,9 @@
 import dataclasses
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from .. import private
 from ..primitives.reference import spread_out
 from ..spec.masks import HIDING_BIAS, Mask
 from ..spec.pattern import PARTIAL, SKIP, SUMMARY, WHOLE, per_block
@@ -69,7 +69,7 @@ def sampled_error(request: Request, out: Tensor) -> Tensor:
     queries, got = (x.take_along_dim(rows, 2) for x in (request.q, out))
     is_masked = mask.depends_on_query or mask.values is not None
     added = bias.to(out.dtype) if is_masked else None  # with none, SDPA can take its fastest kernel
-    want = F.scaled_dot_product_attention(queries, request.k, request.v, added, scale=request.scale, enable_gqa=True)
+    want = private.sdpa(queries, request.k, request.v, added, scale=request.scale, enable_gqa=True)
     return head_error(got, want)
 
 

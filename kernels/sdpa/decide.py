@@ -12,19 +12,19 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from ..backends import available, load
 from ..methods import method_of
+from ..spec import reasons
 from ..spec.lengths import Size, least, why_short
 from ..spec.limits import DTYPES
+from ..spec.reasons import Reason
 from ..spec.settings import MAX_HEAD_SIZE, MAX_TOKENS, Settings
 from ..spec.shapes import cached_for_plain_sizes, same
 from . import sharded
 from .arguments import Attention
 
-TRANSFORMED = "it is under a torch.func transform or forward-mode differentiation, which the ops do not support"
-
 
 def reason_to_stay_dense(
     call: Attention, dtype: torch.dtype, settings: Settings, by_row: bool, trains: bool, grid: Sequence[Any] = ()
-) -> str | None:
+) -> Reason | None:
     """`dtype` is the result's, `by_row` says whether the mask differs between queries, and `grid` is the graph's."""
     return (
         _unfit_tensors(call, dtype)
@@ -47,7 +47,7 @@ def varies_by_row(mask: Tensor) -> bool:
     return mask.dim() > 1 and not same(mask.shape[-2], 1) and not same(mask.stride(-2), 0)
 
 
-def too_short(size: Size, settings: Settings) -> str | None:
+def too_short(size: Size, settings: Settings) -> Reason | None:
     return why_short(size, settings, method_of(settings).stands_for_dense)
 
 
@@ -83,68 +83,69 @@ def _size(call: Attention, by_row: bool) -> Size:
     return size._replace(heads=None) if sharded.is_sharded(call.query) else size
 
 
-def _unfit_tensors(call: Attention, dtype: torch.dtype) -> str | None:
+def _unfit_tensors(call: Attention, dtype: torch.dtype) -> Reason | None:
     q, k, v = call.query, call.key, call.value
-    if any(x.is_nested or x.layout != torch.strided or x.dim() < 2 for x in (q, k, v)):
-        return "the inputs are not ordinary strided tensors"
+    if any(x.is_nested for x in (q, k, v)):
+        return reasons.Nested()
+    if any(x.layout != torch.strided or x.dim() < 2 for x in (q, k, v)):
+        return reasons.UnusualArguments("the inputs are not ordinary strided tensors")
     if not (q.is_cuda or q.is_cpu) or dtype not in DTYPES:
-        return f"there is no sparse kernel for {dtype} on {q.device.type}"
+        return reasons.NoKernel(f"there is no sparse kernel for {dtype} on {q.device.type}")
     if q.is_cuda and dtype not in (torch.bfloat16, torch.float16):
-        return f"the GPU kernels take bfloat16 and float16, not {dtype}: use autocast, or cast the model"
+        return reasons.WideType(dtype)
     return _unfit_shapes(q.shape, k.shape, v.shape)
 
 
 @cached_for_plain_sizes
-def _unfit_shapes(q: torch.Size, k: torch.Size, v: torch.Size) -> str | None:
+def _unfit_shapes(q: torch.Size, k: torch.Size, v: torch.Size) -> Reason | None:
     if any(guard_or_false(x[-1] > MAX_HEAD_SIZE) for x in (q, v)):
-        return f"the head size is over {MAX_HEAD_SIZE}"
+        return reasons.PastLimit(f"the head size is over {MAX_HEAD_SIZE}")
     if any(x[-2] > MAX_TOKENS for x in (q, k) if isinstance(x[-2], int)):
-        return f"there are more than {MAX_TOKENS:,} tokens"
+        return reasons.PastLimit(f"there are more than {MAX_TOKENS:,} tokens")
     if any(statically_known_true(math.prod(x) == 0) for x in (q, k, v)):
-        return "the input is empty"
+        return reasons.Empty()
     return None
 
 
-def _no_fast_kernel(device: torch.device, dtype: torch.dtype, settings: Settings) -> str | None:
+def _no_fast_kernel(device: torch.device, dtype: torch.dtype, settings: Settings) -> Reason | None:
     """Plain PyTorch is slower than dense on a GPU. A preset takes it all the same, because a model may need it."""
     if device.type != "cuda" or not method_of(settings).stands_for_dense:
         return None
     if available(device, dtype) == ("plain",):
-        return "the GPU kernels need an NVIDIA card of compute capability 8.0 or later"
+        return reasons.NoKernel("the GPU kernels need an NVIDIA card of compute capability 8.0 or later")
     return _why_no_triton()
 
 
 @functools.cache
-def _why_no_triton() -> str | None:
+def _why_no_triton() -> Reason | None:
     try:
         load("portable")
     except Exception as error:  # a Triton that is there can fail to load in any way
-        return f"the GPU kernels need Triton, which did not load ({error}): install triton, on Windows triton-windows"
+        return reasons.NoTriton(error)
     return None
 
 
-def _unfit_arguments(call: Attention) -> str | None:
+def _unfit_arguments(call: Attention) -> Reason | None:
     mask: Tensor | None = call.attn_mask
     if call.dropout_p != 0:
-        return f"it has dropout ({call.dropout_p})"
+        return reasons.Dropout(call.dropout_p)
     if mask is not None and call.is_causal:
-        return "it has both a mask and is_causal"
-    if mask is not None and (mask.requires_grad or type(mask).__name__ == "CausalBias"):
-        return "its mask is a learned bias" if mask.requires_grad else "its mask is a CausalBias object"
+        return reasons.TwoMasks("it has both a mask and is_causal")
+    if mask is not None and mask.requires_grad:
+        return reasons.Bias("a learned bias")
+    if type(mask).__name__ == "CausalBias":
+        return reasons.TwoMasks("its mask is a CausalBias object")
     key, value = call.key, call.value
     if call.enable_gqa and key.dim() > 2 and value.dim() > 2 and guard_or_false(key.shape[-3] != value.shape[-3]):
-        return "keys and values have different numbers of heads"
+        return reasons.UnusualArguments("keys and values have different numbers of heads")
     return None
 
 
 def _unfit_for_method(
     call: Attention, settings: Settings, by_row: bool, trains: bool, grid: Sequence[Any]
-) -> str | None:
+) -> Reason | None:
     if by_row and trains and settings.keep is None:
-        return (
-            "causal training: selection looks at later tokens. Give the option 'keep' to accept that, "
-            "or use torch.no_grad() for inference"
-        )
+        return reasons.CausalTraining()
     method, mask = method_of(settings), call.attn_mask
     by_head = mask is not None and mask.dim() > 2 and call.enable_gqa and not same(mask.shape[-3], 1)
     lengths = call.query.shape[-2], call.key.shape[-2]

@@ -1,102 +1,104 @@
-"""Attention that decides between sparse and dense when it is called, for code that no pass has seen."""
+"""The one way in for attention that no pass has seen: `sc.attention`, `enable` and the hosts all call `try_sparse`."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import private
-from ..methods import parse
-from ..methods.tiled import NO_GRID
-from ..runtime import records, steps
+from ..methods import method_of, parse
+from ..runtime import context, records
+from ..spec import reasons
+from ..spec.reasons import Reason
 from ..spec.settings import Settings
 from ..spec.shapes import cached_for_plain_sizes, concrete, device_type
 from . import sharded
 from .arguments import Attention
-from .decide import TRANSFORMED, reason_to_stay_dense, settings_text, varies_by_row
+from .decide import reason_to_stay_dense, settings_text, varies_by_row
 from .lower import sparse_attention
 
-is_decided: ContextVar[bool] = ContextVar("sparse_attn_decided", default=False)
+
+def try_sparse(
+    call: Attention, settings: Settings, module: str = "", grid: Sequence[int] = (), barred: Reason | None = None
+) -> Tensor | None:
+    """Returns the sparse result, or records the reason and returns None, so that the caller runs its dense kernel.
+
+    `barred` is a reason that the caller already has.
+    """
+    if stays_dense(reason_now(call, settings, grid) or barred, call.query, module, settings.trained):
+        return None
+    q, k, v = call.query, call.key, call.value
+    run = sharded.sharded_attention if sharded.is_sharded(q) else sparse_attention
+    text, dtype = settings_text(settings, trains(q, k, v)), after_autocast(q)
+    return run(q, k, v, call.attn_mask, None, call.scale, call.is_causal, dtype, text, list(grid) or None, module)
+
+
+def stays_dense(reason: Reason | None, query: Tensor, module: str, is_trained: bool | None = False) -> bool:
+    """Adds the context's verdict, and tells the observers. A call that is being traced leaves that to the op."""
+    now = context.current()
+    if private.is_fake(query):
+        for observer in now.observers if reason else ():
+            observer.add_traced(reason)  # type: ignore[arg-type]
+        return reason is not None
+    path, of_the_context = now.verdict(module)
+    if reason := reason or (None if is_trained else of_the_context):
+        records.add_dense(path, reason)
+    return reason is not None
+
+
+def dense_now(call: Attention) -> Tensor:
+    """Calls torch's own SDPA. Whoever patched the public name has had this call already."""
+    with context.updated(is_decided=True):
+        tensors = call.query, call.key, call.value, call.attn_mask
+        return private.sdpa(*tensors, call.dropout_p, call.is_causal, scale=call.scale, enable_gqa=call.enable_gqa)
 
 
 @torch.compiler.allow_in_graph  # one node, which the pass recognises and other backends trace through
-def decided_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-    **options: Any,
-) -> Tensor:
-    settings = parse(concrete(options))
-    dropout_p, scale = concrete((dropout_p, scale))
-    call = Attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if not (reason := reason_now(call, settings)):
-        return sparse_now(call, settings)
-    if NO_GRID in reason:
+def decided_attention(*arguments: Any, **keywords: Any) -> Tensor:
+    """Takes SDPA's arguments, and options."""
+    return _decide(arguments, keywords, is_trained=False)
+
+
+@torch.compiler.allow_in_graph
+def trained_attention(*arguments: Any, **keywords: Any) -> Tensor:
+    """Does the same for a layer whose selection is part of the model, and so holds in dense steps and layers."""
+    return _decide(arguments, keywords, is_trained=True)
+
+
+def settings_of(options: Any, is_trained: bool) -> Settings:
+    return dataclasses.replace(parse(options), trained=True) if is_trained else parse(options)
+
+
+def _decide(arguments: Sequence[Any], keywords: dict[str, Any], is_trained: bool) -> Tensor:
+    call = Attention(*arguments, **{key: keywords.pop(key) for key in Attention.__annotations__ if key in keywords})
+    settings = settings_of(concrete(keywords), is_trained)
+    call.dropout_p, call.scale = concrete((call.dropout_p, call.scale))
+    if method_of(settings).needs_grid and isinstance(reason := reason_now(call, settings), reasons.NoGrid):
         raise ValueError(reason)
-    with decided():
-        out = F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale,
-                                             enable_gqa=enable_gqa)  # fmt: skip
-    if not private.is_fake(query):
-        records.add_dense("", reason)
-    return out
-
-
-def try_sparse(call: Attention, settings: Settings, module: str = "", grid: Sequence[int] = ()) -> Tensor | None:
-    """The sparse result. None, with the reason recorded, tells a host to run its own dense kernel."""
-    path, of_the_run = verdict(module)
-    if reason := reason_now(call, settings, grid) or (None if settings.trained else of_the_run):
-        records.add_dense(path, reason)
-        return None
-    return sparse_now(call, settings, module, grid)
-
-
-@contextlib.contextmanager
-def decided() -> Iterator[None]:
-    """Around a call that has been found to stay dense, which an enabled module must not take a second time."""
-    token = is_decided.set(True)
-    try:
-        yield
-    finally:
-        is_decided.reset(token)
-
-
-def verdict(module: str) -> tuple[str, str | None]:
-    """The module's whole path, and why the running step keeps its attention dense."""
-    run = steps.current.get()
-    return run.verdict(module) if run else (module, None)
+    return dense_now(call) if (out := try_sparse(call, settings)) is None else out
 
 
 def trains(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    """Says whether a backward pass may follow. It does after a reentrant checkpoint's pass without gradients."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return True
+    is_checkpointed = context.current().trains or any(map(private.is_differentiated, private.running_functions()))
+    return is_checkpointed and not private.is_fake(tensors[0])  # a graph would also serve calls outside it
 
 
-def reason_now(call: Attention, settings: Settings, grid: Sequence[int] = ()) -> str | None:
+def reason_now(call: Attention, settings: Settings, grid: Sequence[int] = ()) -> Reason | None:
     """Why a call that is running stays dense, whatever the step."""
     if private.is_transforming():
-        return TRANSFORMED
+        return reasons.Transformed()
     dtype = after_autocast(call.query)
     by_row = call.attn_mask is not None and varies_by_row(call.attn_mask)
     if reason := reason_to_stay_dense(call, dtype, settings, by_row, trains(call.query, call.key, call.value), grid):
         return reason
     if not _is_valid(call, dtype):
-        return "its arguments are of a kind that only SDPA takes"  # SDPA words the error for invalid input
+        return reasons.UnusualArguments("its arguments are of a kind that only SDPA takes")  # and SDPA words the error
     return None
-
-
-def sparse_now(call: Attention, settings: Settings, module: str = "", grid: Sequence[int] = ()) -> Tensor:
-    q, k, v = call.query, call.key, call.value
-    run = sharded.sharded_attention if sharded.is_sharded(call.query) else sparse_attention
-    text, dtype = settings_text(settings, trains(q, k, v)), after_autocast(q)
-    return run(q, k, v, call.attn_mask, None, call.scale, call.is_causal, dtype, text, list(grid) or None, module)
 
 
 def after_autocast(x: Tensor) -> torch.dtype:

@@ -16,22 +16,22 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .. import ops, private
 from ..methods import decode, parse
+from ..spec import reasons
 from ..spec.lengths import Size
+from ..spec.reasons import Reason
 from ..spec.settings import MAX_TOKENS, Settings
 from ..spec.shapes import concrete, same
 from . import decide
 from .arguments import Attention
 from .eager import trains
 
-OWN_BACKWARD = "it is inside an autograd.Function, whose own backward would not match a sparse forward"
-
 _TORCHS_NAMES = {"query": "q", "key": "k", "value": "v", "is_causal": "causal", "scale": "softmax_scale"}
 _TORCHS_NAMES |= {f"cu_seq_{x}": f"cu_seqlens_{x}" for x in "qk"} | {f"max_{x}": f"max_seqlen_{x}" for x in "qk"}
-_TUNING = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata")
+_TUNING = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "backend")
 _IMPLIED = ("enable_gqa", "rotary_interleaved")  # by the shapes, and by arguments that are refused
 _FEATURES = {"dropout_p": "dropout", "softcap": "a softcap", "alibi_slopes": "ALiBi, an additive bias"}
 _FEATURES |= dict.fromkeys(("block_table", "page_table"), "a paged cache")
-_REMAINDER = parse({"keep": 1.0, "min_tokens": 0, "auxiliary": True})
+_REMAINDER = dataclasses.replace(parse({"keep": 1.0, "min_tokens": 0}), auxiliary=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,14 +106,14 @@ class Flash:
         return Attention(q, k, v, is_causal=self.is_top_left_causal, enable_gqa=True)
 
 
-def reason_to_stay_dense(call: Flash, settings: Settings, trains: bool) -> str | None:
+def reason_to_stay_dense(call: Flash, settings: Settings, trains: bool) -> Reason | None:
     if call.others:
-        return f"it has {', '.join(_FEATURES.get(key, f'the argument {key!r}') for key in call.others)}"
+        return reasons.UnknownFeature(", ".join(_FEATURES.get(key, f"the argument {key!r}") for key in call.others))
     packed = call.cu_seqlens_q is not None
     if packed != (call.cu_seqlens_k is not None) or any(x.dim() != 4 - packed for x in (call.q, call.k, call.v)):
-        return "its queries and keys are not both packed, nor both batched"
+        return reasons.UnusualArguments("its queries and keys are not both packed, nor both batched")
     if packed and (reason := decide.too_short(_size_at_longest(call), settings)):
-        return f"{reason} (each sequence is counted as the longest)"
+        return reason.noting("each sequence is counted as the longest")
     by_row = call.has_window or (packed and not call.samples)
     return decide.reason_to_stay_dense(call.as_sdpa(), call.q.dtype, settings, by_row, trains and call.has_window)
 

@@ -15,13 +15,13 @@ from torch import Tensor
 from .. import private
 from ..methods import parse
 from ..methods.sla import Sla
-from ..methods.tiled import NO_GRID
-from ..runtime import records
-from ..spec.settings import MAX_TOKENS, Settings
+from ..spec import reasons
+from ..spec.reasons import Reason
+from ..spec.settings import Settings
 from ..spec.shapes import concrete, same
 from . import decide, sharded
 from .arguments import Attention
-from .eager import after_autocast, decided, reason_now, trains
+from .eager import after_autocast, dense_now, reason_now, stays_dense, trains
 from .lower import attention_and_lse
 
 _EVERY_BLOCK = parse({"preset": Sla.name, "keep": 1.0, "min_tokens": 0})
@@ -35,19 +35,17 @@ def attention_with_lse(*arguments: Any, module: str = "", **options: Any) -> tup
     call, settings = _parsed(arguments, options)
     if not (reason := reason_now(call, settings)):
         return _through_op(call, settings, module)
-    if NO_GRID in reason:
+    if isinstance(reason, reasons.NoGrid):
         raise ValueError(reason)
-    if _op_takes(call):  # it never stores the logits, and it leaves every call under min_tokens dense
-        dense = dataclasses.replace(_EVERY_BLOCK, min_tokens=MAX_TOKENS + 1, why_dense=reason)
-        return _through_op(call, dataclasses.replace(dense, deterministic=settings.deterministic), module)
-    with decided():
-        out = F.scaled_dot_product_attention(**vars(call))
-    if not private.is_fake(out):
-        records.add_dense(module, reason)
+    if _op_takes(call):  # it never stores the logits
+        dense = dataclasses.replace(_EVERY_BLOCK, why_dense=reason, deterministic=settings.deterministic)
+        return _through_op(call, dense, module)
+    stays_dense(reason, call.query, module)
+    out = dense_now(call)
     return out, _logits(call).logsumexp(-1).expand(out.shape[:-1])
 
 
-def why_dense(*arguments: Any, module: str = "", **options: Any) -> str | None:
+def why_dense(*arguments: Any, module: str = "", **options: Any) -> Reason | None:
     """What `attention_with_lse` decides for the same arguments."""
     return reason_now(*_parsed(arguments, options))
 
@@ -115,17 +113,17 @@ class Fused(NamedTuple):
         return Fused(name, len(private.schema(op).returns), call, *flags)
 
 
-def reason_to_stay_dense(fused: Fused, settings: Settings, trains: bool) -> str | None:
+def reason_to_stay_dense(fused: Fused, settings: Settings, trains: bool) -> Reason | None:
     call = fused.attention
     q, k, mask = call.query, call.key, call.attn_mask
     if fused.gives_weights:
-        return "it returns the attention weights"
+        return reasons.ReturnsWeights()
     if not (q.dim() == k.dim() == 4 and q.dtype == k.dtype == call.value.dtype):
-        return "its arguments are of a kind that only the op itself takes"
+        return reasons.UnusualArguments("its arguments are of a kind that only the op itself takes")
     if any(map(sharded.is_sharded, (q, k))):
-        return "it is one backend's own op, on DTensors"
+        return reasons.UnusualArguments("it is one backend's own op, on DTensors")
     if call.is_causal and not same(q.shape[2], k.shape[2]):
-        return "it is causal and not square, which the fused ops align in different ways"
+        return reasons.UnusualArguments("it is causal and not square, which the fused ops align in different ways")
     by_row = mask is not None and decide.varies_by_row(mask)
     return decide.reason_to_stay_dense(call, q.dtype, settings, by_row, trains)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..spec.reasons import Reason, Sharding
 from ..spec.shapes import outermost_first, with_rank
 from .arguments import Attention
 from .lower import attention_and_lse
@@ -17,18 +18,20 @@ def is_sharded(x: Any) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def obstacle(call: Attention) -> str | None:
+def obstacle(call: Attention) -> Reason | None:
     tensors = [x for x in (call.query, call.key, call.value, call.attn_mask) if x is not None]
     if not any(map(is_sharded, tensors)):
         return None
     q, k = call.query, call.key
     if not all(map(is_sharded, tensors)) or any(x.placements != q.placements or x.dim() != 4 for x in tensors[:3]):
-        return "its DTensors are not all four-dimensional and placed alike"
+        return Sharding("its DTensors are not all four-dimensional and placed alike")
     if not all(place.is_replicate() or place.is_shard(0) or place.is_shard(1) for place in q.placements):
-        return f"its DTensors are placed as {q.placements}, and only shards of the batch or the heads go sparse"
+        return Sharding(
+            f"its DTensors are placed as {q.placements}, and only shards of the batch or the heads go sparse"
+        )
     shards = math.prod(size for size, place in zip(q.device_mesh.shape, q.placements) if place.is_shard(1))
     if q.shape[0] != k.shape[0] or (q.shape[1] != k.shape[1] and k.shape[1] % shards):
-        return "its key heads do not divide among the ranks as its query heads do"
+        return Sharding("its key heads do not divide among the ranks as its query heads do")
     return None
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .reasons import Decoding, Reason, Short
 from .settings import Settings
 from .shapes import cached_for_plain_sizes
 
@@ -85,23 +86,23 @@ def least(size: Size, settings: Settings, stands_for_dense: bool) -> Least:
 
 
 @cached_for_plain_sizes
-def why_short(size: Size, settings: Settings, stands_for_dense: bool) -> str | None:
+def why_short(size: Size, settings: Settings, stands_for_dense: bool) -> Reason | None:
     """Why the call is too small to gain, if that holds for every value of its symbols."""
     need = least(size, settings, stands_for_dense)
     if need.keys > 1 and statically_known_true(size.queries == 1):
-        return "decoding: there is one query"
+        return Decoding()
     if size.is_in_order and size.device.type == "cpu" and settings.min_tokens is None and settings.keep is None:
-        return "short: on the CPU, no measured length gains under causality or a mask by row, so give min_tokens"
+        return Short("on the CPU, no measured length gains under causality or a mask by row, so give min_tokens")
     limit = f"min_tokens ({need.keys}{' by default here' if settings.min_tokens is None else ''})"
     is_chunk = need.queries < need.keys and not statically_known_true(size.keys < need.keys)
     if is_chunk and statically_known_true(size.queries < need.queries):
-        return f"short: {size.queries} queries are fewer than a chunk of a prompt needs ({need.queries}) at {limit}"
+        return Short(f"{size.queries} queries are fewer than a chunk of a prompt needs ({need.queries}) at {limit}")
     for count, what in ((size.queries, "queries"), (size.keys, "keys"))[is_chunk:]:
         if statically_known_true(count < need.keys):
-            return f"short: {count} {what} are fewer than {limit}"
+            return Short(f"{count} {what} are fewer than {limit}")
     if need.work and size.heads is not None and statically_known_true(size.work < need.work):
         call = f"{size.queries} queries and {size.keys} keys in {size.heads} heads of size {size.head_size}"
-        return f"short: {call} are too little work to gain on this card, and min_tokens is not given"
+        return Short(f"{call} are too little work to gain on this card, and min_tokens is not given")
     return None
 
 

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .precision import PRECISIONS
+from .reasons import Reason, restored
 
-FORMAT = 1  # of the stored text; exported graphs hold it, so old formats must keep loading
+FORMAT = 2  # of the stored text. Exported graphs hold it, so a change of its keys or their meaning needs a migration
 MAX_TOKENS = 2**21
 MAX_HEAD_SIZE = 256
 
@@ -19,8 +20,8 @@ TiledSpan = tuple[int, Grid, Grid]  # first token, grid, tile shape
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    """Checked options, with the preset's values filled in. docs/api.md describes each."""
+class Options:
+    """What a user may give, checked and with the preset's values filled in. docs/api.md describes each."""
 
     preset: str
     target_error: float | None = None
@@ -38,27 +39,56 @@ class Settings:
     replay: bool | None = None  # False runs the methods' Python on every call
     deterministic: bool | None = None  # True takes the slower backward kernels, which use no atomics
 
-    # Marks that the library sets, and users do not.
+    def options(self) -> dict[str, Any]:
+        """Returns the keywords that parse to these options."""
+        return {key: value for key in _RULES if (value := getattr(self, key)) not in (None, ())}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(Options):
+    """What the op is told: the options, and the marks that only the library sets."""
+
     trained: bool | None = None  # the selection is part of the model, so it holds in dense steps and layers too
     with_lse: bool | None = None  # something reads the log-sum-exp, which SDPA would not give for a dense step
-    why_dense: str | None = None  # the reason to record for a short call, which is in the op for its log-sum-exp
+    why_dense: Reason | None = None  # the call is in the op only for its log-sum-exp
     auxiliary: bool | None = None  # the exact remainder of another call, which neither steps nor records hear of
     inference: bool | None = None  # no gradient is expected, so the method may do what the backward kernels cannot
 
-    def options(self) -> dict[str, Any]:
-        """What parses to these settings."""
-        return {key: value for key, value in vars(self).items() if value not in (None, ())}
-
     def encode(self) -> str:
-        """Every value is written out, so a stored graph keeps its meaning if a preset's values change."""
-        return json.dumps({"format": FORMAT, **self.options()}, separators=(",", ":"))
+        """Writes out every value, so that a stored graph keeps its meaning if a preset's values change."""
+        marks = {key: mark for key, mark in vars(self).items() if key not in _RULES and mark}
+        marks |= {"why_dense": self.why_dense.stored()} if self.why_dense else {}
+        return json.dumps({"format": FORMAT, "options": self.options(), "marks": marks}, separators=(",", ":"))
+
+
+def read_stored(text: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the options and the marks in a text of any release's `encode`."""
+    stored = json.loads(text)
+    while stored.get("format") in _MIGRATIONS:
+        stored = _MIGRATIONS[stored["format"]](stored)
+    if (found := stored.get("format")) != FORMAT:
+        raise ValueError(f"these settings have format {found}, and this sparse-compile reads up to {FORMAT}: upgrade")
+    marks = stored["marks"]
+    return stored["options"], marks | ({"why_dense": restored(marks["why_dense"])} if "why_dense" in marks else {})
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had options and marks in one list, and a reason as bare words. Two keys only chose a code path."""
+    options = {key: value for key, value in stored.items() if key not in ("format", "inference", "replay")}
+    marks = {key: options.pop(key) for key in ("trained", "with_lse", "auxiliary", "why_dense") if key in options}
+    if "why_dense" in marks:
+        words = marks["why_dense"]
+        marks["why_dense"] = f"{'Short' if words.startswith(('short:', 'decoding:')) else 'Reason'}:{words}"
+    return {"format": 2, "options": options, "marks": marks}
+
+
+_MIGRATIONS = {1: _from_format_1}
 
 
 def checked(key: str, value: Any) -> Any:
-    """One option's value, in tuples and Python's own numbers, or a ValueError that names the key."""
+    """Returns one option's value in tuples and Python's own numbers, or raises a ValueError that names the key."""
     if key not in _RULES:
-        known = ", ".join(name for name in _RULES if name not in _MARKS)
-        raise ValueError(f"unknown option {key!r}; attention takes {known}")
+        raise ValueError(f"unknown option {key!r}; attention takes {', '.join(_RULES)}")
     holds, wanted = _RULES[key]
     value = _frozen(value)
     if value is not None and not holds(value):
@@ -139,10 +169,4 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "spans": (_are_tiled_spans, "a list of (start, grid, tile shape) in order, apart, with 128 tokens to a tile"),
     "replay": _FLAG,
     "deterministic": _FLAG,
-    "trained": _FLAG,
-    "with_lse": _FLAG,
-    "why_dense": (lambda value: isinstance(value, str), "text"),
-    "auxiliary": _FLAG,
-    "inference": _FLAG,
 }
-_MARKS = ("trained", "with_lse", "why_dense", "auxiliary", "inference")

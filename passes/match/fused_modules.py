@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from sparse_compile.kernels import private
+from sparse_compile.kernels.spec.reasons import Nested, Reason, ReturnsWeights
 
 from .. import graph
 from ..graph import name, value
@@ -23,7 +24,7 @@ if not private.has_shape_rule("aten::_transformer_encoder_layer_fwd"):
     _SHAPE_RULES.impl("_transformer_encoder_layer_fwd", lambda src, *_, **__: src.new_empty(src.shape))
 
 
-def expand(node: Node) -> tuple[Node, list[Node]] | str:
+def expand(node: Node) -> tuple[Node, list[Node]] | Reason:
     """Insert the same computation with a visible SDPA in front of `node`. Returns its output and the new nodes."""
     functions: list[Callable[..., Any]] = [F.multi_head_attention_forward, native_attention, encoder_layer]
     function = functions[NAMES.index(name(node))]
@@ -33,10 +34,10 @@ def expand(node: Node) -> tuple[Node, list[Node]] | str:
         items = graph.item_users(node)
         wanted = len(items) < len(node.users) or any(index != 0 and user.users for index, user in items)
         if wanted and arguments.get("need_weights", True):
-            return "its weights are returned: pass need_weights=False"
+            return ReturnsWeights()
         arguments["need_weights"], result = False, result[0]
     if result.is_nested:
-        return "the inputs are nested tensors"
+        return Nested()
     for key, given in arguments.items():
         if isinstance(value(given), torch.SymFloat):
             arguments[key] = graph.constant(given)

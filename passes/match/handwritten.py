@@ -8,19 +8,21 @@ from torch import Tensor
 from torch.fx import Node
 
 from sparse_compile.kernels.sdpa.arguments import Attention
+from sparse_compile.kernels.spec.reasons import Nested, Reason
 from sparse_compile.kernels.spec.shapes import same
 
 from .. import graph
 from ..effects import Effects
 from ..graph import argument, constant, name, value
 from ..operands.scalars import is_numpy_input
+from ..reasons import Unprovable
 from . import logits, products
 from .logits import Fill
 
 SOFTMAXES = ("softmax", "safe_softmax", "special_softmax")
 NAMES = (*SOFTMAXES, "exp")
 
-_UNPROVABLE = "its logits or weights are changed by more than a scale and one mask"
+_UNPROVABLE = Unprovable("its logits or weights are changed by more than a scale and one mask")
 _SUMS_CHANNELS = (*products.NAMES, "linear", "addmm", "conv1d", "conv2d", "conv3d", "convolution")
 
 
@@ -36,16 +38,16 @@ class Match(NamedTuple):
     heads: int = 1
 
 
-def match(softmax: Node, effects: Effects) -> Match | str | None:
+def match(softmax: Node, effects: Effects) -> Match | Reason | None:
     """The attention around a softmax, or the reason that it cannot be replaced, or None if this is no attention."""
     if not isinstance(weights := value(softmax), Tensor) or weights.dim() < 2:
         return None
     if name(softmax) == "exp":
-        return "its softmax is written out with exp" if _lies_between_products(softmax) else None
+        return Unprovable("its softmax is written out with exp") if _lies_between_products(softmax) else None
     if argument(softmax, 1, "dim") not in (-1, weights.dim() - 1):
         return None
     if weights.is_nested:
-        return "the inputs are nested tensors" if _lies_between_products(softmax) else None
+        return Nested() if _lies_between_products(softmax) else None
     after = _weighted_sum(softmax)
     if not after or not (scores := logits.read(softmax, effects)):
         return _UNPROVABLE if _lies_between_products(softmax) else None
@@ -65,7 +67,7 @@ def match(softmax: Node, effects: Effects) -> Match | str | None:
     switches = effects.switches_gradients(inner[0], result)
     is_frozen = switches and not value(inner[-1]).requires_grad
     if switches and not is_frozen and not _passes_gradients(inner, effects):
-        return "a part of it runs without gradients"
+        return Unprovable("a part of it runs without gradients")
     dtype = torch.promote_types(value(inner[0]).dtype, value(result).dtype)
     # q and k that were widened only for their product lose nothing in the op, which sums in fp32.
     if not power and all(_is_widened(x, value(result).dtype, inner[0], effects) for x in first[:2]):
@@ -73,7 +75,9 @@ def match(softmax: Node, effects: Effects) -> Match | str | None:
     found = Match(call, first.is_transposed, result, inner, dtype, is_frozen, power)
     if all(same(value(node).shape, weights.shape) for node in inner):
         return found
-    return _with_heads_unfolded(found, value(mask_node)) or "its mask or a view changes the shape of its logits"
+    return _with_heads_unfolded(found, value(mask_node)) or Unprovable(
+        "its mask or a view changes the shape of its logits"
+    )
 
 
 def operands(found: Match) -> Attention:
@@ -105,22 +109,22 @@ def _finitely_filled(q: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
     return q.masked_fill(~visible.any(-1, keepdim=True), 0), bias
 
 
-def _obstacle(inner: list[Node], result: Node, reads: list[tuple[Any, Node]], effects: Effects) -> str | None:
+def _obstacle(inner: list[Node], result: Node, reads: list[tuple[Any, Node]], effects: Effects) -> Reason | None:
     """The op reads each operand where the result is made, and nothing is left of the nodes in between."""
     own, inputs = {*inner, result}, [x for x, _ in reads]
     if own.intersection(inputs) or not all(own.issuperset(graph.readers(node)) for node in inner):
-        return "its weights or logits are returned or used elsewhere"
+        return Unprovable("its weights or logits are returned or used elsewhere")
     if not all(own.issuperset(effects.of(node).written) for node in inner):
-        return "its logits or weights are written into another tensor"
+        return Unprovable("its logits or weights are written into another tensor")
     buffer = result.kwargs.get("out")
     if effects.of(result).written - {buffer} or (buffer and not same(value(buffer).shape, value(result).shape)):
-        return "its result is written into another tensor"
+        return Unprovable("its result is written into another tensor")
     if buffer in own:
-        return "its weights or logits are returned or used elsewhere"
+        return Unprovable("its weights or logits are returned or used elsewhere")
     if any(effects.is_changed([x], reader, result) for x, reader in reads) or effects.is_reshaped(own, inner[0]):
-        return "its tensors are overwritten between the two products, or reshaped in place"
+        return Unprovable("its tensors are overwritten between the two products, or reshaped in place")
     if any(x.device != value(result).device for x in value([x for x in inputs if not is_numpy_input(x)])):
-        return "its tensors are on several devices"
+        return Unprovable("its tensors are on several devices")
     return None
 
 

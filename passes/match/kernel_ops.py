@@ -9,13 +9,15 @@ from torch.fx import Node
 from sparse_compile.kernels import private
 from sparse_compile.kernels.sdpa import decide, flash, libraries, lse
 from sparse_compile.kernels.sdpa.arguments import Attention
+from sparse_compile.kernels.spec.reasons import Reason
 from sparse_compile.kernels.spec.settings import Settings
 from sparse_compile.kernels.spec.shapes import same
 
 from .. import graph
 from ..graph import value
 from ..operands.biases import BIAS, is_bias
-from ..replace import RESHAPED, apart_from_later_writes
+from ..reasons import Decomposed, NoShapes, Reshaped
+from ..replace import apart_from_later_writes
 from ..scope import Scope
 from ..site import Site
 
@@ -23,7 +25,7 @@ from ..site import Site
 class Meaning(NamedTuple):
     read: Callable[..., Any]  # (op, args, kwargs) to a call
     as_sdpa: Callable[[Any], Attention]
-    reason_to_stay_dense: Callable[[Any, Settings, bool], str | None]
+    reason_to_stay_dense: Callable[[Any, Settings, bool], Reason | None]
     lower: Callable[[Any, Settings, bool, str], tuple[Any, ...]]
 
 
@@ -37,14 +39,14 @@ def meaning_of(node: Node) -> Meaning | None:
 
 def replace(node: Node, meaning: Meaning, settings: Settings, scope: Scope, module: str) -> Site:
     if value(node) is None:
-        return Site(module, False, "the graph has no shapes")
+        return Site(module, False, NoShapes())
     items = graph.item_users(node)
     read = [(index, item) for index, item in items if item.users]
     is_joint = any("backward" in private.op_name(user.target) for _, item in read for user in item.users)
     if is_joint or len(items) < len(node.users) or any(index not in (0, 1) for index, _ in read):
-        return Site(module, False, "the graph reads what the op leaves for its own backward")
+        return Site(module, False, Decomposed("the graph reads what the op leaves for its own backward"))
     if scope.effects.is_reshaped([*node.users, *node.all_input_nodes], node):
-        return Site(module, False, RESHAPED)
+        return Site(module, False, Reshaped())
     call, trains = meaning.read(node.target, *value((node.args, node.kwargs))), value(node)[0].requires_grad
     if reason := meaning.reason_to_stay_dense(call, settings, trains):
         return Site(module, False, reason)

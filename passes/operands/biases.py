@@ -11,11 +11,12 @@ from torch.fx import Node
 
 from sparse_compile.kernels.private import is_fake, unset_fake_temporarily
 from sparse_compile.kernels.spec.masks import HIDING_BIAS
+from sparse_compile.kernels.spec.reasons import Bias
 
 from .. import graph
 from ..graph import name, value
 
-BIAS = "its mask is an additive bias, not only zeros and -inf"
+BIAS = Bias("an additive bias, not only zeros and -inf")
 
 _KEEPS_A_MASK = frozenset(
     "view view_as reshape reshape_as unsafe_view flatten unflatten expand expand_as broadcast_to squeeze unsqueeze "

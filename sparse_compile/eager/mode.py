@@ -1,22 +1,29 @@
 """Catches the attention calls that are made while an enabled module runs."""
 
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from sparse_compile.eager.calls import Place, enabled_attention, name_of
+from sparse_compile.eager.calls import MULTI_HEAD, Place, attend, name_of
 from sparse_compile.kernels import private
-from sparse_compile.kernels.sdpa import eager, flash
+from sparse_compile.kernels.runtime import context
+from sparse_compile.kernels.sdpa import eager
+from sparse_compile.kernels.spec.reasons import OwnBackward, ReturnsWeights
+
+_OWN_BACKWARD = OwnBackward().stored()
 
 
 class Catcher(TorchFunctionMode):
     """It belongs to one thread. An eager module points it at itself, and a traced one stacks another on it."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, functions: int = 0) -> None:
+        """`functions` counts the autograd.Functions around the module, whose backward passes run it again."""
         super().__init__()
-        self.place, self.had_grad = place, torch.is_grad_enabled()
+        self.place, self.functions, self.had_grad = place, functions, torch.is_grad_enabled()
 
     @private.never_compiled_alone
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -30,9 +37,36 @@ class Catcher(TorchFunctionMode):
 
     @torch.compiler.disable
     def _run(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if eager.is_decided.get() or (private.is_op(func) and private.is_inside_compiled_graph()):
+        if context.current().is_decided or (private.is_op(func) and private.is_inside_compiled_graph()):
             return func(*args, **kwargs)  # what a graph has left dense was decided when it was traced
-        return enabled_attention(name, args, kwargs, *self._place(self.had_grad and private.is_inside_function()))
+        return enabled_attention(name, args, kwargs, *self._place(self._has_own_backward()))
+
+    def _has_own_backward(self) -> bool:
+        if not (running := private.running_functions()):  # one with `setup_context` shows no `ctx`
+            return self.had_grad and private.is_inside_function()
+        inside = running[: len(running) - self.functions]
+        return any(map(private.is_differentiated, running)) and not all(map(private.is_checkpoint, inside))
 
     def _place(self, has_own_backward: bool) -> Place:
-        return self.place._replace(reason=flash.OWN_BACKWARD) if has_own_backward else self.place
+        return self.place._replace(reason=_OWN_BACKWARD) if has_own_backward else self.place
+
+
+@torch.compiler.allow_in_graph  # one node, which a compiler traces through on fake tensors
+def enabled_attention(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], *facts: Any) -> Any:
+    """Runs the callable that has this name, sparsely where it can. `facts` make a `Place`."""
+    place = Place(*facts)
+    return _multi_head(place, args, kwargs) if name == MULTI_HEAD else attend(name, args, kwargs, place)
+
+
+def _multi_head(place: Place, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """torch hides a function's own calls from the mode that runs it, so this runs a copy that shows its SDPA."""
+
+    def sdpa(*args: Any, **kwargs: Any) -> Any:
+        with Catcher(place, len(private.running_functions())):
+            return F.scaled_dot_product_attention(*args, **kwargs)  # with any other library's patch
+
+    if kwargs.get("need_weights", True):
+        eager.stays_dense(ReturnsWeights(), args[0], place.module)
+    original: Callable[..., Any] = F.multi_head_attention_forward
+    ours = {"scaled_dot_product_attention": sdpa, "has_torch_function": lambda _: False}
+    return types.FunctionType(original.__code__, vars(F) | ours, None, original.__defaults__)(*args, **kwargs)

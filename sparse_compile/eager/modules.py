@@ -6,36 +6,42 @@ and unwraps `forward`, as offloading and step caches do, and `Module.compile` co
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 import types
-from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sparse_compile.eager.calls import Place
 from sparse_compile.eager.mode import Catcher
-from sparse_compile.idle import idle_reasons
 from sparse_compile.kernels import private
-from sparse_compile.kernels.runtime import steps
-from sparse_compile.kernels.spec.settings import Settings
+from sparse_compile.kernels.methods import decode, method_of
+from sparse_compile.kernels.runtime import context
+from sparse_compile.kernels.spec.layout import Layout
+from sparse_compile.kernels.spec.reasons import Reason
 
 STATE = "_sparse_attn"
 
-# From a model and its arguments to the context of one run, which gives the tokens and the grid of a `Place`.
-Host = Callable[[nn.Module, Any, Any], contextlib.AbstractContextManager[tuple[int, tuple[int, ...]]]]
+# From a model and the arguments of one run to a block that sets the run's layout, step and observers.
+Host = Callable[[nn.Module, Any, Any], contextlib.AbstractContextManager[Any]]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Layer:
-    """What an enabled module knows of itself."""
+    """What an enabled module knows of itself. It refers to no module, so copies share it."""
 
     path: str
     name: str  # below the enabled module that holds it
     settings: str
-    reason: str | None = None
+    selection: Callable[[str], Reason | None] | None = None
+    reason: str = ""  # `Place.reason`. Without it a graph holds the op, which asks `selection` when it runs
     host: Host | None = None  # only the model itself has one
+    compiled: Callable[..., Any] | None = None  # takes the place of `private.module_call`
+    is_part: bool = False  # of a larger enabled model, which would catch its attention if it had no layer
+    guards_methods: bool = False  # its options differ from those around it, so they must hold in `module.forward(x)`
 
     def __deepcopy__(self, memo: Any) -> "Layer":
         return self
@@ -43,67 +49,74 @@ class Layer:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a pickle drops the stand-in, as it drops the one of `Module.compile`
 
-
-def install(model: nn.Module, settings: Settings, reason: Callable[[str], str | None], host: Host) -> None:
-    text, paths = settings.encode(), [""]
-    for path, module in model.named_modules():
-        if path and not _may_attend(module):
-            continue
-        while not path.startswith(f"{paths[-1]}.") and paths[-1]:
-            paths.pop()
-        name = path.removeprefix(paths[-1]).lstrip(".")
-        paths.append(path)
-        put(module, Layer(path, name, text, reason(path), None if path else host))
-
-
-def put(module: nn.Module, layer: Layer | None) -> None:
-    """None takes the stand-in off."""
-    if isinstance(compiled := private.compiled_call(module), _BeforeCompiled):
-        private.set_compiled_call(module, compiled := compiled.call)
-    if STATE in vars(module):
-        del vars(module)[STATE]
-        private.set_own_call(module, None)
-    if layer:
-        vars(module)[STATE] = layer
-        private.set_own_call(module, types.MethodType(_call_impl, module))
-        if compiled:
-            private.set_compiled_call(module, _BeforeCompiled(module, compiled))
+    @contextlib.contextmanager
+    def catching(self, layout: Layout | None) -> Iterator[None]:
+        has_grid = layout and method_of(decode(self.settings)).needs_grid
+        grid: Any = (layout.tokens, layout.op_grid(layout.tokens)) if layout and has_grid else ()
+        ours = Catcher(Place(self.settings, "", self.reason, *grid), len(private.running_functions()))
+        if (catcher := private.function_mode(Catcher)) is None:
+            with ours:
+                yield
+            return
+        before, catcher.__dict__ = vars(catcher), vars(ours)  # a second mode would slow every torch call again
+        try:
+            yield
+        finally:
+            catcher.__dict__ = before
 
 
 def layer_of(module: nn.Module) -> Layer | None:
     return vars(module).get(STATE)
 
 
-def _may_attend(module: nn.Module) -> bool:
-    if isinstance(module, (nn.ModuleList, nn.ModuleDict)):
-        return False
-    is_torchs_leaf = type(module).__module__.startswith("torch.") and next(module.children(), None) is None
-    return not is_torchs_leaf
+def put(module: nn.Module, layer: Layer | None) -> None:
+    """Gives the module its stand-ins. None takes them off."""
+    attributes = vars(module)
+    if isinstance(compiled := private.compiled_call(module), _BeforeCompiled):
+        private.set_compiled_call(module, compiled := compiled.call)
+    if STATE in attributes:
+        for name in [STATE, private.CALL, *(name for name, x in attributes.items() if _is_guard(x))]:
+            attributes.pop(name, None)
+    if layer:
+        attributes |= {STATE: layer, private.CALL: types.MethodType(_call_impl, module)}
+        for name in _method_names(type(module)) if layer.guards_methods else ():
+            attributes.setdefault(name, types.MethodType(_guarded(getattr(type(module), name)), module))
+        if compiled:
+            private.set_compiled_call(module, _BeforeCompiled(module, compiled))
+
+
+def _bind_to_copy(module: nn.Module) -> None:
+    """A shallow copy or a replica starts with stand-ins that are bound to the original."""
+    if STATE in vars(module):
+        put(module, layer_of(module))
+
+
+private.after_copying(_bind_to_copy)
 
 
 @private.never_compiled_alone
 def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """It has the name of the method that it hides, by which Dynamo and pickle know it."""
-    return call_as(getattr(module, STATE, None), module, private.module_call, args, kwargs)
+    return _call_as(module, private.module_call, args, kwargs)
 
 
 @private.never_compiled_alone
-def call_as(layer: Layer | None, module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Runs `call(module, *args, **kwargs)`.
+def _call_as(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any, is_method: bool = False) -> Any:
+    """Runs `call(module, *args, **kwargs)` under the module's layer.
 
     The outermost module of a compiled region still comes the eager way, so that blocks can share one graph.
     """
-    if layer is None:
+    if (layer := getattr(module, STATE, None)) is None:
         return call(module, *args, **kwargs)
     if torch.compiler.is_dynamo_compiling():
-        outer = private.top_function_mode()
-        above = outer.place if isinstance(outer, Catcher) else Place("")
-        path = f"{above.module}.{layer.name}" if above.module else layer.name
+        outer = private.function_mode(Catcher)
+        above = Place("") if outer is None else outer.place
+        path = above.module if is_method else f"{above.module}.{layer.name}" if above.module else layer.name
         with Catcher(Place(layer.settings, path, layer.reason, above.tokens, above.grid)):
             return call(module, *args, **kwargs)
-    stack = _enter(layer, module, args, kwargs)
+    stack = _enter(layer, module, args, kwargs, is_method)
     try:
-        result = call(module, *args, **kwargs)
+        result = (call if is_method or layer.compiled is None else layer.compiled)(module, *args, **kwargs)
     except BaseException as error:
         _leave(stack, error)
         raise
@@ -111,69 +124,52 @@ def call_as(layer: Layer | None, module: nn.Module, call: Callable[..., Any], ar
     return result
 
 
-class _BeforeCompiled:
-    """For a module that was compiled in place first, whose compiled call knows nothing of the stand-in."""
-
-    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
-        self.module, self.call = module, call
-
-    @private.never_compiled_alone
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return call_as(getattr(self.module, STATE), self.module, self._run, args, kwargs)
-
-    def _run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return self.call(*args, **kwargs)
-
-
-class _Inside(NamedTuple):
-    """Tells the ops the path of the module that is running, and passes on what the schedule says."""
-
-    module: nn.Module
-    layer: Layer
-    outer: steps.Run | None
-
-    @property
-    def index(self) -> Any:  # type: ignore[override]
-        return getattr(self.outer, "index", None)
-
-    def verdict(self, module: str) -> tuple[str, str | None]:
-        path = self._path(module)
-        return self.outer.verdict(path) if self.outer else (path, None)
-
-    def advise(self, module: str, settings: Settings, query: Tensor, key: Tensor, value: Tensor) -> steps.Advice:
-        if (idle := idle_reasons.get()) is not None:
-            idle.append("")
-        path = self._path(module)
-        return self.outer.advise(path, settings, query, key, value) if self.outer else steps.Advice(path, settings)
-
-    def _path(self, module: str) -> str:
-        return ".".join(filter(None, (self.layer.path, module)))
-
-
-_catcher: ContextVar[Catcher | None] = ContextVar("sparse_attn_catcher", default=None)
-
-
 @torch.compiler.disable
-def _enter(layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> contextlib.ExitStack:
+def _enter(layer: Layer, module: nn.Module, args: Any, kwargs: Any, is_method: bool) -> contextlib.ExitStack:
     with contextlib.ExitStack() as stack:
-        catcher, run = _catcher.get(), steps.current.get()
-        if isinstance(run, _Inside):
-            if run.module is module:  # it has come through `_BeforeCompiled`
-                return stack
-            stack.callback(steps.current.reset, steps.current.set(run.outer))
-        tokens, grid = (catcher.place.tokens, catcher.place.grid) if catcher else (0, ())
-        if layer.host:
-            tokens, grid = stack.enter_context(layer.host(module, args, kwargs))
-        stack.callback(steps.current.reset, steps.current.set(_Inside(module, layer, steps.current.get())))
-        place = Place(layer.settings, "", layer.reason, tokens, grid)
-        if catcher:
-            stack.callback(vars(catcher).update, dict(vars(catcher)))
-            catcher.place, catcher.had_grad = place, torch.is_grad_enabled()
-        else:
-            stack.callback(_catcher.reset, _catcher.set(stack.enter_context(Catcher(place))))
+        now = context.current()
+        is_entered = now.layer is layer and now.model is module  # through `_BeforeCompiled`
+        if layer.host and not is_method and not is_entered:
+            stack.enter_context(layer.host(module, args, kwargs))
+        stack.enter_context(context.updated(module=layer.path, layer=layer, selection=layer.selection, moved=None))
+        stack.enter_context(layer.catching(context.current().layout))
         return stack.pop_all()
 
 
 @torch.compiler.disable
 def _leave(stack: contextlib.ExitStack, error: BaseException | None) -> None:
     stack.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
+
+
+class _BeforeCompiled:
+    """Serves a module that was compiled in place first, whose compiled call knows nothing of the stand-in."""
+
+    def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
+        self.module, self.call = module, call
+
+    @private.never_compiled_alone
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _call_as(self.module, self._run, args, kwargs)
+
+    def _run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+
+def _method_names(kind: type) -> set[str]:
+    own = [name for name, x in vars(kind).items() if inspect.isfunction(x) and not name.startswith("__")]
+    return {"forward", *own}
+
+
+@functools.cache
+def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    @private.never_compiled_alone
+    @functools.wraps(method)
+    def guard(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _call_as(module, method, args, kwargs, is_method=True)
+
+    vars(guard)[STATE] = True
+    return guard
+
+
+def _is_guard(attribute: Any) -> bool:
+    return isinstance(attribute, types.MethodType) and STATE in getattr(attribute.__func__, "__dict__", ())

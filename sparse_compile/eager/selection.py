@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from sparse_compile.kernels.spec.reasons import DenseLayer, Reason
 from sparse_compile.passes.rewrite import Rewriter
 from sparse_compile.passes.site import matches
 
@@ -23,12 +24,12 @@ class Selection:
                 f"'dense_layers' must be a list of numbers of the model's {len(blocks)} blocks, not {dense_layers!r}"
             )
         self.rewriter, self.dense = rewriter, [blocks[layer] for layer in layers]  # type: ignore[index]
-        self._reasons: dict[str, str | None] = {}
+        self._reasons: dict[str, Reason | None] = {}
 
-    def __call__(self, path: str) -> str | None:
+    def __call__(self, path: str) -> Reason | None:
         if path not in self._reasons:
             is_dense = matches(path, self.dense)
-            self._reasons[path] = "its block is one of dense_layers" if is_dense else self.rewriter.deselected(path)
+            self._reasons[path] = DenseLayer("block") if is_dense else self.rewriter.deselected(path)
         return self._reasons[path]
 
 

@@ -1,63 +1,112 @@
-"""`attn_implementation="sparse_attn"`: transformers' own SDPA function, run as a module is under `enable`."""
+"""`attn_implementation="sparse_attn"`: the model is built as under "sdpa", and its attention modules are enabled.
 
+transformers compares the implementation's name with "sdpa" in many places, so the model never sees ours.
+"""
+
+import functools
 import importlib.abc
 import importlib.util
 import sys
-import weakref
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
-from sparse_compile.callers import calling_modules
-from sparse_compile.eager import modules
-from sparse_compile.kernels import private
+from sparse_compile.eager.modules import Layer, layer_of, put
 from sparse_compile.kernels.methods import parse
 
 NAME = "sparse_attn"
 
 _MODELS = "transformers.modeling_utils"
+_ASKED = "_sparse_attn_asked"
 _DEFAULTS = parse({}).encode()
-_TRACED = modules.Layer("", "", _DEFAULTS)
-_layers: weakref.WeakKeyDictionary[nn.Module, modules.Layer] = weakref.WeakKeyDictionary()
+
+Asked = dict[type, bool]  # by the type of a model's config or sub-config, whether it asked for us
 
 
 def register() -> None:
-    """Now, or when transformers' models are imported, which takes seconds that other users should not pay."""
+    """Acts now, or when transformers' models are imported, which takes seconds that other users should not pay."""
     if _MODELS in sys.modules:
-        _register()
+        _teach(sys.modules[_MODELS].PreTrainedModel)
     else:
         sys.meta_path.insert(0, _AfterImport())
 
 
-def _register() -> None:
-    import transformers
+def _teach(base: Any) -> None:
+    """Wraps the methods that give a model its implementation. One that does not name us passes straight through."""
 
-    if not hasattr(transformers, "AttentionMaskInterface"):  # it came in 4.53
+    def around(wrapper: Any) -> None:
+        if original := getattr(base, wrapper.__name__, None):
+            method = functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+            setattr(base, wrapper.__name__, method)
+
+    @around
+    def __init__(original: Any, model: nn.Module, config: Any, *args: Any, **kwargs: Any) -> None:
+        asked = _rename(config)
+        original(model, config, *args, **kwargs)
+        if any(asked.values()):
+            vars(model)[_ASKED] = asked
+
+    @around
+    def post_init(original: Any, model: nn.Module) -> None:
+        original(model)
+        if asked := vars(model).pop(_ASKED, None):
+            _install(model, asked)
+
+    @around
+    def __setstate__(original: Any, model: nn.Module, state: dict[str, Any]) -> None:
+        original(model, state)
+        if any((asked := _rename(state.get("config"))).values()):  # release 0.1 kept our name in the config
+            _install(model, asked)
+
+    @around
+    def set_attn_implementation(original: Any, model: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
+        original(model, _renamed(attn_implementation), *args, **kwargs)
+        _install(model, dict(_asking(model.config, attn_implementation)))
+
+
+def _configs(config: Any) -> Iterator[Any]:
+    if config is not None:
+        yield config
+        for key in getattr(config, "sub_configs", ()):
+            yield from _configs(getattr(config, key, None))
+
+
+def _rename(config: Any) -> Asked:
+    asked = {}
+    for part in _configs(config):
+        is_ours = getattr(part, "_attn_implementation", None) == NAME
+        asked[type(part)] = is_ours or asked.get(type(part), False)
+        if is_ours:
+            part._attn_implementation_internal = "sdpa"
+    return asked
+
+
+def _renamed(given: Any) -> Any:
+    if isinstance(given, dict):
+        return {key: _renamed(name) for key, name in given.items()}
+    return "sdpa" if given == NAME else given
+
+
+def _asking(config: Any, given: Any) -> Iterator[tuple[type, bool]]:
+    """Reads a name, or a dict of them by sub-config in which "" is the config itself."""
+    if not isinstance(given, dict):
+        yield from ((type(part), given == NAME) for part in _configs(config))
         return
-    sdpa = transformers.AttentionInterface()["sdpa"]
-
-    @private.never_compiled_alone
-    def attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("s_aux") is not None:
-            raise ValueError(f'attn_implementation="{NAME}" has no attention sinks, as SDPA has none: use "eager"')
-        if getattr(module, modules.STATE, None):  # `enable` has given it options
-            return sdpa(module, *args, **kwargs)
-        layer = _TRACED if torch.compiler.is_dynamo_compiling() else _layer(module)
-        return modules.call_as(layer, module, sdpa, args, kwargs)
-
-    transformers.AttentionInterface.register(NAME, attention)
-    transformers.AttentionMaskInterface.register(NAME, transformers.AttentionMaskInterface()["sdpa"])
+    for key, name in given.items():
+        yield from _asking(getattr(config, key, None), name) if key else [(type(config), name == NAME)]
 
 
-@torch.compiler.disable
-def _layer(module: nn.Module) -> modules.Layer:
-    """Its path starts at the outermost module that was running when it was first called."""
-    if module not in _layers:
-        model = (module, *calling_modules())[-1]
-        path = next((path for path, part in model.named_modules() if part is module), "")
-        _layers[module] = modules.Layer(path, "", _DEFAULTS)
-    return _layers[module]
+def _install(module: nn.Module, asked: Asked, path: str = "", is_ours: bool | None = None) -> None:
+    """Enables only attention modules, so that nothing else is slowed. Those under `sc.enable` keep its options."""
+    is_ours = asked.get(type(getattr(module, "config", None)), is_ours)
+    layer, name = layer_of(module), type(module).__name__.lower()
+    if is_ours is not None and (layer is None or not layer.is_part) and path:
+        attends = "attention" in name or "attn" in name or hasattr(module, "is_causal")
+        if (layer is None and is_ours and attends) or (layer and layer.host is None):
+            put(module, Layer(path, "", _DEFAULTS) if is_ours else None)
+    for key, child in module.named_children():
+        _install(child, asked, f"{path}.{key}".lstrip("."), is_ours)
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -78,7 +127,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
             def execute_and_register(module: Any) -> None:
                 execute(module)
                 if module.__name__ == _MODELS:  # a loader may serve many modules
-                    _register()
+                    _teach(module.PreTrainedModel)
 
             spec.loader.exec_module = execute_and_register
         return spec

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sparse_compile.functional import attention, block_sparse_attention
+from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime.records import record
 from sparse_compile.kernels.spec.checks import TOLERANCE
 from sparse_compile.kernels.spec.tables import format_table
@@ -56,5 +57,5 @@ def _kernel_error(out: Tensor, q: Tensor, k: Tensor, v: Tensor, index: Tensor) -
     """Against fp64, on the last query block of each head."""
     tokens = (index[:, :, -1, :, None].long() * BLOCK + torch.arange(BLOCK, device=k.device)).flatten(2)[..., None]
     k, v = (x.take_along_dim(tokens, 2).double() for x in (k, v))
-    want = F.scaled_dot_product_attention(q[:, :, -BLOCK:].double(), k, v)
+    want = private.sdpa(q[:, :, -BLOCK:].double(), k, v)
     return float((out[:, :, -BLOCK:] - want).norm() / want.norm())

@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from sparse_compile.backend import sparse_attn
-from sparse_compile.eager.switch import suspended
-from sparse_compile.idle import idle_reasons
+from sparse_compile.eager.models import suspended
+from sparse_compile.idle import Watch
 from sparse_compile.integrations.diffusers.following import transformers_of
 from sparse_compile.kernels import private
-from sparse_compile.kernels.runtime import override
-from sparse_compile.kernels.runtime.records import Call, record
+from sparse_compile.kernels.runtime import context
+from sparse_compile.kernels.runtime.calls import Call
+from sparse_compile.kernels.runtime.records import record
 from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.options import parse_options
 from sparse_compile.passes.site import Site
@@ -24,6 +25,7 @@ from sparse_compile.reports.generations import compare_generations
 from sparse_compile.reports.inspection import compiled_by, explain, under
 from sparse_compile.reports.sweeps import Aim, variants, with_progress
 from sparse_compile.reports.trial import Trial
+from sparse_compile.switch import models_of
 
 
 @dataclasses.dataclass
@@ -59,7 +61,11 @@ class Comparison:
         ]
 
     def dense_rows(self) -> list[list[str]]:
-        return [[site.module or "(top level)", site.reason or ""] for site in self.sites if not site.rewritten]
+        return [
+            [site.module or "(top level)", site.reason.with_remedy() if site.reason else ""]
+            for site in self.sites
+            if not site.rewritten
+        ]
 
     def __str__(self) -> str:
         parts = [f"On {self.device}\n{format_table(self.RUN_HEADER, self.run_rows())}"]
@@ -90,12 +96,16 @@ def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Comparison:
         trial = Trial(model, args, kwargs)
         inductor = functools.partial(private.compile_fx().compile_fx, config_patches=parsed[0].inductor)
-        with suspended(model), compiled_by(inductor, model) as compiled, override.dense():
+        with (
+            suspended(models_of(model)),
+            compiled_by(inductor, model) as compiled,
+            context.updated(override=context.all_dense),
+        ):
             _check_dense(trial, compiled)
             dense, want = _measure(trial, compiled)
         runs, reports = [], []
         for variant, own in with_progress(list(zip(tried, parsed))):
-            with override.applying(aim := Aim(variant)):
+            with context.updated(override=(aim := Aim(variant))):
                 with under(variant, model), compiled_by(functools.partial(_sparse, variant), model) as compiled:
                     found, got = _measure(trial, compiled)
                 with record(verify=True) as log:  # without CUDA graphs, whose replays record nothing
@@ -109,15 +119,12 @@ def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
 
 def _sparse(options: dict[str, Any], graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    token = idle_reasons.set([])  # no warning: a part may have no attention, and the comparison lists the reasons
-    try:
+    with context.observed_by(Watch()):  # no warning: a part may have no attention, and the comparison lists the reasons
         return sparse_attn(graph, example_inputs, options=options)
-    finally:
-        idle_reasons.reset(token)
 
 
 def _check_dense(trial: Trial, model: Callable[..., Any]) -> None:
-    with record() as log:
+    with record(all_threads=True) as log:
         trial.call(model)
     if any(call.sparse for call in log.calls):
         raise ValueError("attention ran sparse on another thread during the dense run: compare needs it on this one")

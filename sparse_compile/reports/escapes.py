@@ -12,12 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from sparse_compile.eager import calls
+from sparse_compile.eager import calls, mode
 from sparse_compile.kernels import ops
 from sparse_compile.kernels.private import TorchDispatchMode, tree_leaves, without_modes
+from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.runtime.calls import Call
-from sparse_compile.kernels.runtime.tally import Tally
+from sparse_compile.kernels.runtime.observers import Observer
 from sparse_compile.kernels.sdpa import libraries
+from sparse_compile.kernels.spec.reasons import Nested, Reason
+from sparse_compile.passes.reasons import HandwrittenOutsideGraphs, OutsideGraphs
 from sparse_compile.passes.site import Site
 
 _ATTENTION_OPS = (
@@ -32,10 +35,9 @@ _PRODUCTS = ("aten::bmm", "aten::matmul", "aten::einsum")
 
 _TORCH, _PACKAGE = pathlib.Path(torch.__file__).parent, pathlib.Path(__file__).parents[1]
 _KERNELS = pathlib.Path(ops.__file__).parent
-_JAGGED = "its inputs are jagged tensors, which no sparse kernel takes: pad them, and give a mask"
 
 
-class EscapeWatcher(TorchDispatchMode):
+class EscapeWatcher(TorchDispatchMode, Observer):
     """Adds a site for each module and line of source that runs attention eagerly."""
 
     supports_higher_order_operators = True
@@ -45,7 +47,7 @@ class EscapeWatcher(TorchDispatchMode):
         self.sites, self.in_graph = sites, False
         self.paths = {id(part): path for path, part in model.named_modules()} if isinstance(model, nn.Module) else {}
         self.weights = WeakTensorKeyDictionary()  # softmaxes, and what was made of them short of a product
-        self.outcomes: dict[str, list[str | None]] = collections.defaultdict(list)  # of our calls in graphs, by module
+        self.outcomes: dict[str, list[Reason | None]] = collections.defaultdict(list)  # of our calls in graphs
         self.seen: set[tuple[str | None, str | None]] = set()
 
     @classmethod
@@ -65,7 +67,7 @@ class EscapeWatcher(TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self, _OwnCalls(self).counting():
+        with self, context.observed_by(self):
             yield
         # The pass lists a call that decides by itself, as those of `enable` do, as sparse and with no shape.
         for number, site in enumerate(self.sites):
@@ -84,21 +86,20 @@ class EscapeWatcher(TorchDispatchMode):
 
         return run
 
-    def add_foreign(self, is_nested: bool, reason: str | None, can_be_enabled: bool) -> None:
+    def add_foreign(self, is_nested: bool, reason: Reason | None, can_be_enabled: bool) -> None:
         path, line, files = self._caller()
-        if not any(map(_decides, files)):  # our own call gives its reason to `add_own`
+        if not any(map(_decides, files)):  # our own call gives its reason to `add`
             is_jagged = is_nested or any(file.is_relative_to(_TORCH / "nested") for file in files)
-            hidden = f"it ran outside every graph, at {line}: a graph break hides it from the pass"
-            remedy = ". sparse_compile.enable(model) needs no graph" if can_be_enabled else ""
-            self._add(path, line, _JAGGED if is_jagged else reason or hidden + remedy)
+            hidden = (OutsideGraphs if can_be_enabled else HandwrittenOutsideGraphs)(line)
+            self._add(path, line, Nested() if is_jagged else reason or hidden)
 
-    def add_own(self, call: Call) -> None:
+    def add(self, call: Call, figures: Tensor | None = None) -> None:
         if self.in_graph:
             self.outcomes[call.module].append(call.reason)
         else:
             self._add(*self._caller()[:2], call.reason)
 
-    def _add(self, path: str | None, line: str | None, reason: str | None) -> None:
+    def _add(self, path: str | None, line: str | None, reason: Reason | None) -> None:
         if (path, line) not in self.seen:
             self.seen.add((path, line))
             self.sites.append(Site(path or "", reason is None, reason))
@@ -119,18 +120,4 @@ class EscapeWatcher(TorchDispatchMode):
 
 
 def _decides(file: pathlib.Path) -> bool:
-    return file.is_relative_to(_KERNELS) or str(file) == calls.__file__
-
-
-class _OwnCalls(Tally):
-    """Hears how the calls of `sc.attention` and its kin ran, and measures none."""
-
-    def __init__(self, watcher: EscapeWatcher) -> None:
-        super().__init__()
-        self.watcher = watcher
-
-    def is_due(self, module: str) -> bool:
-        return False
-
-    def add(self, call: Call) -> None:
-        self.watcher.add_own(call)
+    return file.is_relative_to(_KERNELS) or str(file) in (calls.__file__, mode.__file__)

@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
+from sparse_compile.eager.models import suspended
 from sparse_compile.eager.modules import layer_of
-from sparse_compile.eager.switch import enable, suspended
 from sparse_compile.integrations.diffusers.following import transformers_of
-from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import parse
-from sparse_compile.kernels.runtime import override
+from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.runtime.calls import Call, mean_density, reasons
-from sparse_compile.kernels.runtime.tally import Tally
+from sparse_compile.kernels.runtime.observers import Detail, Log
 from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.reports.frames import Frames
 from sparse_compile.reports.sweeps import TARGETS, Aim, with_progress
 from sparse_compile.reports.trial import Trial
+from sparse_compile.switch import enable, models_of
 
 WARM_UP_RUNS = 6  # of the model: with guidance, a dense step, one that plans afresh, and one that reuses
 
@@ -105,10 +105,10 @@ def compare_generations(pipe: Any, tried: Sequence[dict[str, Any]]) -> Callable[
 @contextlib.contextmanager
 def _enabled(pipe: Any, options: dict[str, Any], **changes: Any) -> Iterator[None]:
     """With no options, a pipeline that is enabled keeps its own."""
-    if not options and any(layer_of(private.unwrapped(model)) for model in transformers_of(pipe)):
+    if not options and any(map(layer_of, models_of(pipe))):
         yield
         return
-    with suspended(pipe):
+    with suspended(models_of(pipe)):
         enable(pipe, **options | changes)
         yield
 
@@ -128,15 +128,15 @@ def _warm_up(pipe: Any, trial: Trial, options: dict[str, Any]) -> None:
 
 
 def _dense(pipe: Any, trial: Trial) -> Outcome:
-    with suspended(pipe), override.dense():
+    with suspended(models_of(pipe)), context.updated(override=context.all_dense):
         return Outcome("dense", *trial.timed(pipe))
 
 
 def _sparse(pipe: Any, trial: Trial, options: dict[str, Any]) -> Outcome:
-    aim, tally = Aim(options), Tally(every=1, errors=False)
-    with _enabled(pipe, options), override.applying(aim), tally.counting():
+    aim, log = Aim(options), Log(Detail.DENSITY)
+    with _enabled(pipe, options), context.updated(override=aim), context.observed_by(log):
         seconds, output = trial.timed(pipe)
-    calls = tally.read()
+    calls = log.calls
     asked = parse({key: options.get(key) for key in ("preset", *TARGETS)})
     return Outcome(aim.label(asked, calls), seconds, output, density=mean_density(calls), calls=calls)
 

@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from sparse_compile.eager.switch import suspended
+from sparse_compile.eager.models import suspended
 from sparse_compile.integrations import ring
 from sparse_compile.kernels import private
 from sparse_compile.kernels.spec.tables import format_table
@@ -18,6 +18,7 @@ from sparse_compile.passes.follow import followed
 from sparse_compile.passes.place import Place, joined
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.escapes import EscapeWatcher
+from sparse_compile.switch import models_of
 
 Program = TypeVar("Program", GraphModule, ExportedProgram)
 
@@ -35,8 +36,8 @@ class Report:
 
 
 def _outcome(site: Site) -> str:
-    if not site.rewritten:
-        return f"dense: {site.reason}"
+    if site.reason:
+        return f"dense: {site.reason.with_remedy()}"
     return f"sparse when {site.condition}" if site.condition else "sparse"
 
 
@@ -91,7 +92,7 @@ def rewriting(**options: Any) -> Iterator[None]:
 
 def under(options: dict[str, Any], model: Any) -> contextlib.AbstractContextManager[None]:
     """Options that are given take the place of those of `enable`. Without any, the model is looked at as it is."""
-    return suspended(model) if options else contextlib.nullcontext()
+    return suspended(models_of(model)) if options else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

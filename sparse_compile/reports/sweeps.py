@@ -24,7 +24,7 @@ def variants(options: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 class Aim:
-    """A rule for `override`. It gives the target that was asked for to every call whose method has such a target."""
+    """An override that gives the target that was asked for to every call whose method has such a target."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.target = {key: checked(key, options[key]) for key in TARGETS if options.get(key) is not None}

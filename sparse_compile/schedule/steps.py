@@ -10,21 +10,21 @@ import logging
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_compile.callers import calling_modules
+from sparse_compile.idle import NothingRewrittenWarning
 from sparse_compile.kernels.methods import method_of
-from sparse_compile.kernels.runtime import steps
+from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.runtime.carried import Slot, Store
-from sparse_compile.kernels.runtime.tally import Tally
-from sparse_compile.kernels.spec.layout import Layout
+from sparse_compile.kernels.runtime.context import Advice, Context
+from sparse_compile.kernels.runtime.observers import Log
 from sparse_compile.kernels.spec.lengths import Size, why_short
-from sparse_compile.kernels.spec.request import Hints
-from sparse_compile.kernels.spec.settings import Settings
+from sparse_compile.kernels.spec.reasons import DenseStep, Reason
 from sparse_compile.schedule.sigmas import as_flow, checked_sigmas, strictness
 from sparse_compile.schedule.windows import Windows
 
@@ -67,17 +67,20 @@ class Generation:
         flow: bool | None = None,
         starts: bool = True,
         ends: bool = True,
-        tally: Tally | None = None,
+        log: Log | None = None,
     ) -> None:
         _check_positive("total", total)
         first, last = schedule.dense_counts(total)
         self.total, self.sparse = int(total), range(first if starts else 0, total - last if ends else total)
         self.sigmas = None if sigmas is None else checked_sigmas(sigmas, total)
         self.strictness = strictness(as_flow(self.sigmas, flow)) if self.sigmas else [1.0] * total
-        self.tally = tally or (Tally() if logger.isEnabledFor(logging.INFO) else None)
+        self.log = log or (Log.sampling() if logger.isEnabledFor(logging.INFO) else None)
         self.windows, self.histories = Windows(schedule.refresh_steps), Store(schedule.refresh_steps)
         self.index, self.reuses, self._has_reported = 0, True, False
         self._counts: dict[Hashable, int] = {}  # of the calls that one layer's name stood for, in earlier runs
+        if not self.sparse and starts and ends:
+            why = f"every step of this generation of {total} is a dense step. {DenseStep.remedy}"
+            warnings.warn(f"sparse_attn left all attention dense: {why}.", NothingRewrittenWarning, stacklevel=3)
 
     def step_at(self, sigma: float) -> int:
         """The step whose levels bracket `sigma`. One that is a step's own, but for rounding, belongs to that step."""
@@ -96,12 +99,8 @@ class Generation:
             self.windows.expire(index)
             self.histories.expire(index)
         run = Run(self, index, **facts)
-        token = steps.current.set(run)
-        try:
-            with self.tally.counting() if self.tally else contextlib.nullcontext():
-                yield run
-        finally:
-            steps.current.reset(token)
+        with context.updated(step=run), context.observed_by(*filter(None, [self.log])):
+            yield run
         if any(self._counts.setdefault(layer, count) != count for layer, count in run.calls.items()):
             self.stop_reusing("some layers have no name, and the runs differ in which of them they call")
 
@@ -123,8 +122,8 @@ class Generation:
             self.finish()
 
     def _report(self) -> None:
-        if self.tally and not self._has_reported and logger.isEnabledFor(logging.INFO):
-            logger.info("sparse_attn: %s", self.tally.summary())
+        if self.log and not self._has_reported and logger.isEnabledFor(logging.INFO):
+            logger.info("sparse_attn: %s", self.log.summary())
         self._has_reported = True
 
     def _free(self) -> None:
@@ -139,73 +138,74 @@ class Run:
 
     generation: Generation
     index: int
-    model: Hashable = None  # None goes by the modules that make each call
     branches: Sequence[Hashable] = (None,)  # the guidance branch of each equal part of the batch
     window: Hashable = None  # equal where runs see the same tokens. None goes by a sample of them
-    layout: Layout | None = None
-    given: Collection[str] = ()  # the options that the user gave, which the layout leaves alone
-    layer_reason: Callable[[str], str | None] = lambda path: None  # why a module stays dense
-    block: str = ""  # the path of the separately compiled block that is running
-    saw_attention: bool = False
+    carries: bool = True
     calls: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
     _places: dict[Hashable, tuple[Store, int]] = dataclasses.field(default_factory=dict)
 
-    def verdict(self, module: str) -> tuple[str, str | None]:
-        path, self.saw_attention = ".".join(filter(None, (self.block, module))), True
-        if self.index not in self.generation.sparse:
-            return path, f"step {self.index} is one of the dense steps"
-        return path, self.layer_reason(path)
+    @property
+    def reason(self) -> Reason | None:
+        return None if self.index in self.generation.sparse else DenseStep(self.index)
 
-    def advise(self, module: str, settings: Settings, query: Tensor, key: Tensor, value: Tensor) -> steps.Advice:
+    @contextlib.contextmanager
+    def again(self) -> Iterator["Run"]:
+        """Starts another run in the same step and branch, for a host that finds this one in its context."""
+        if self.carries:
+            with self.generation.run(self.index, branches=self.branches) as run:
+                yield run
+        else:
+            with context.updated(step=self):
+                yield self
+
+    def advise(self, advice: Advice, now: Context, query: Tensor, key: Tensor, value: Tensor) -> Advice:
         if query.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a CUDA graph cannot follow denoising steps: capture outside Steps, or use no graph")
-        path, reason = self.verdict(module)
+        settings, method = advice.settings, method_of(advice.settings)
         if settings.trained:
-            return steps.Advice(path, settings)
-        hints = Hints(strictness=self.generation.strictness[self.index])
-        if (layout := self.layout) and query.shape[2] == key.shape[2] == layout.tokens:
-            hints = hints._replace(grid=layout.grid, grid_start=layout.grid_start)
-            settings = self._with_spans(settings, layout)
-        method = method_of(settings)
+            return advice
+        hints = advice.hints._replace(strictness=self.generation.strictness[self.index])
         is_long = (
             query.numel() and key.numel() and not why_short(Size.of(query, key), settings, method.stands_for_dense)
         )
-        carries = is_long and not reason and self.generation.reuses and method.carried_type
-        slot = self._slot(path, settings, query, value) if carries else None
-        return steps.Advice(path, settings, reason, hints, slot)
+        carries = is_long and not advice.reason and self.carries and self.generation.reuses and method.carried_type
+        return advice._replace(hints=hints, slot=self._slot(advice, now, query, value) if carries else None)
 
-    def _with_spans(self, settings: Settings, layout: Layout) -> Settings:
-        """Not the grid, which may shape the pattern and so is settled before the op runs."""
-        found = method_of(settings).layout_options(layout)
-        unset = [key for key in found if key not in self.given and getattr(settings, key) in (None, ())]
-        return dataclasses.replace(settings, **{key: found[key] for key in unset if not key.startswith("grid")})
-
-    def _slot(self, path: str, settings: Settings, query: Tensor, value: Tensor) -> Slot:
-        name = (calling_modules() if self.model is None else self.model, path)
+    def _slot(self, advice: Advice, now: Context, query: Tensor, value: Tensor) -> Slot:
+        name = (calling_modules() if now.model is None else now.model, advice.module)
         self.calls[name] += 1  # layers with one name are told apart by the order in which they run
-        layer = (name, self.calls[name], self.window, self.layout)
+        layer = (name, self.calls[name], self.window, now.layout)
         branches = tuple(self.branches) if len(query) % len(self.branches) == 0 else (tuple(self.branches),)
-        if method_of(settings).carries_by_branch:
+        if method_of(advice.settings).carries_by_branch:
             return Slot(self.generation.histories, layer, self.index, branches)
         if (shape := (query.shape, value.shape)) not in self._places:
-            self._places[shape] = self._place(layer, query, value, len(branches))
+            self._places[shape] = self._place(now.model, layer, query, value, len(branches))
         store, parts = self._places[shape]
         return Slot(store, layer, self.index, branches if parts == len(branches) else tuple(range(parts)))
 
-    def _place(self, layer: Hashable, query: Tensor, value: Tensor, parts: int) -> tuple[Store, int]:
+    def _place(self, model: Hashable, layer: Hashable, query: Tensor, value: Tensor, parts: int) -> tuple[Store, int]:
         """The first layer to run with each shape speaks for the rest."""
         windows, lengths = self.generation.windows, (query.shape[2], value.shape[2])
         if self.window is not None:
-            return windows.named((self.model, lengths), self.window, self.index), parts
+            return windows.named((model, lengths), self.window, self.index), parts
         return windows.recognised((layer, lengths), value, parts if parts > 1 else None, self.index)
 
 
 class Steps:
-    """One generation of `total` steps, for a sampling loop of one's own. Run the model inside `step`.
+    """Follows one generation in a sampling loop of one's own. Run the model inside `step`.
 
-    `dense_steps` and `dense_last_steps` are counts, or fractions of `total`. `auto` orders the tokens afresh every
-    `refresh_steps` steps. With `sigmas`, the noise level at which each step starts and, if it is not 0, the one at
-    which the last ends, the steps that weigh more in the result aim below `target_error`.
+    Args:
+        total: The number of steps.
+        sigmas: The noise level at which each step starts and, if it is not 0, the one at which the last ends. With
+            them, the steps that weigh more in the result aim below `target_error`.
+        dense_steps, dense_last_steps: How many of the first and last steps stay dense, or a fraction of `total`.
+        refresh_steps: How many steps `auto` reuses its planning for.
+
+    Example:
+        >>> steps = sc.Steps(len(sigmas), sigmas=sigmas)
+        >>> for index, sigma in enumerate(sigmas):
+        ...     with steps.step(index):
+        ...         noise = model(latents, sigma)
     """
 
     def __init__(

@@ -17,8 +17,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sparse_compile as sc
-from sparse_compile.backend import NothingRewrittenWarning
-from sparse_compile.eager.switch import suspended
+from sparse_compile.eager.models import suspended
+from sparse_compile.idle import NothingRewrittenWarning
 from sparse_compile.kernels import backends
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.sdpa import decide
@@ -94,7 +94,7 @@ def test_a_second_call_replaces_the_options_and_layers_go_by_path(net):
     model, x = net
     for options, kept in [({"exclude": "blocks.0"}, PATHS[1:]), ({"dense_layers": [-1, 0]}, PATHS[1:2])]:
         assert sparse_paths(sc.enable(model, **SPARSE, **options), x) == kept
-    with suspended(model):
+    with suspended([model]):
         assert sparse_paths(model, x) == [] and sparse_paths(sc.enable(model, **SPARSE), x) == PATHS
     assert sparse_paths(model, x) == PATHS[1:2]
     assert sparse_paths(sc.enable(model, **SPARSE, include="*.2.attn"), x) == PATHS[2:]

@@ -11,7 +11,7 @@ from models import skip_inductor
 
 import sparse_compile as sc
 from sparse_compile.integrations.diffusers.timesteps import read_loop
-from sparse_compile.kernels.runtime import steps
+from sparse_compile.kernels.runtime import context
 from sparse_compile.schedule.sigmas import strictness
 
 diffusers = pytest.importorskip("diffusers")
@@ -181,7 +181,7 @@ def test_a_loop_of_ones_own_around_the_pipelines_parts():
         with sc.Steps(9, dense_steps=0).step(7):
             pipe.transformer(x, t[None], TEXT)
     assert [(call.step, call.sparse) for call in log.calls[::2]] == [(0, False), (1, True), (2, False), (7, True)]
-    assert steps.current.get() is None
+    assert context.current().step is None
 
 
 def test_one_line_for_each_generation(caplog):

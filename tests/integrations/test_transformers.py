@@ -39,7 +39,7 @@ def test_generate_is_sparse_in_the_prompt(device):
     assert_close(got, want)
 
 
-@pytest.mark.filterwarnings("ignore::sparse_compile.backend.NothingRewrittenWarning")
+@pytest.mark.filterwarnings("ignore::sparse_compile.idle.NothingRewrittenWarning")
 def test_a_prompt_in_chunks_is_sparse_once_the_keys_are_many(device):
     model, ids = llama(device)
     want, _ = generate(model, ids)
@@ -79,7 +79,9 @@ def test_the_implementation_is_registered_without_importing_transformers():
     script = """
 import sys, sparse_compile
 assert "transformers" not in sys.modules
-from transformers import AttentionInterface, AttentionMaskInterface
-assert "sparse_attn" in AttentionInterface() and "sparse_attn" in AttentionMaskInterface()
+from transformers import AutoModel, LlamaConfig
+config = LlamaConfig(vocab_size=8, hidden_size=32, intermediate_size=8, num_hidden_layers=1)
+model = AutoModel.from_config(config, attn_implementation="sparse_attn")
+assert model.config._attn_implementation == "sdpa" and "_sparse_attn" in vars(model.layers[0].self_attn)
 """
     subprocess.check_call([sys.executable, "-c", script])

@@ -1,5 +1,8 @@
 """The ops' registrations and their stored form."""
 
+import dataclasses
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +15,7 @@ from sparse_compile.kernels import ops
 from sparse_compile.kernels.methods import decode, parse
 from sparse_compile.kernels.runtime import backward
 from sparse_compile.kernels.sdpa import flash
-from sparse_compile.kernels.spec import settings
+from sparse_compile.kernels.spec import reasons, settings
 
 
 def tensors(device, requires_grad=True):
@@ -59,43 +62,49 @@ sparse_attn::token_scores(Tensor visual, Tensor text, Tensor kept, float scale) 
     )
 
 
-def test_stored_settings_of_format_1_load():
-    stored = '{"format":1,"preset":"h3","keep":0.2,"min_tokens":0,"block_size":[64,128],"protect":[[0,9]]}'
-    assert decode(stored).encode() == stored
-    with pytest.raises(ValueError, match="format 2"):
-        decode('{"format":2}')
-
-
 @pytest.mark.parametrize(
-    ("key", "options"),
+    ("rest", "marks"),
     [
-        ("kep", {"kep": 0.1}),
-        *(("keep", {"keep": bad}) for bad in (85, 0, -1, "0.1", True, float("nan"))),
-        ("target_error", {"target_error": 5}),
-        ("target_error", {"target_error": 0.1, "keep": 0.1}),
-        ("target_error", {"target_error": 0.1, "preset": "sla"}),
-        ("preset", {"preset": ["sla"]}),
-        ("min_tokens", {"min_tokens": -1}),
-        ("block_size", {"block_size": 64}),
-        ("block_size", {"preset": "vsa", "block_size": (128, 128)}),
-        ("precision", {"precision": "int4"}),
-        ("deterministic", {"deterministic": "yes"}),
-        ("protect", {"protect": (0, 10)}),
-        ("protect", {"protect": [(10, 0)]}),
-        ("grid", {"preset": "vsa", "grid": (4, 4)}),
-        ("grid", {"grid": (4, 4, 4)}),
-        ("spans", {"preset": "veda", "spans": [(0, (4, 4, 4), (4, 4, 4))]}),
-        ("include", {"include": 3}),
-        ("mode", {"mode": "fast"}),
-        ("inductor", {"inductor": {"no_such_option": 1}}),
+        ("", {}),
+        (',"replay":false,"trained":true,"with_lse":true', {"trained": True, "with_lse": True}),
+        (',"why_dense":"it has dropout (0.1)"', {"why_dense": "it has dropout (0.1)"}),
     ],
 )
-def test_a_bad_option_is_a_value_error_that_names_it(key, options):
-    x = torch.zeros(1, 1, 8, 8)
-    with pytest.raises(ValueError, match=repr(key)):
-        sc.explain(lambda x: x, **options)
-    with pytest.raises(ValueError, match=repr(key)):
-        sc.attention(x, x, x, **options)
+def test_stored_settings_of_format_1_are_migrated(rest, marks):
+    stored = '{"format":1,"preset":"h3","keep":0.2,"min_tokens":0,"block_size":[64,128],"protect":[[0,9]]'
+    want = parse({"preset": "h3", "keep": 0.2, "min_tokens": 0, "block_size": (64, 128), "protect": [(0, 9)]})
+    got = decode(f"{stored}{rest}}}")
+    assert got == dataclasses.replace(want, **marks) == decode(got.encode()) and '"format":2' in got.encode()
+    with pytest.raises(ValueError, match="format 3"):
+        decode('{"format":3}')
+
+
+def test_a_stored_reason_keeps_its_type():
+    old = decode('{"format":1,"preset":"sla","why_dense":"short: 9 keys"}')
+    new = decode(dataclasses.replace(old, why_dense=reasons.Dropout(0.5)).encode()).why_dense
+    assert isinstance(old.why_dense, reasons.Short) and old.why_dense == "short: 9 keys"
+    assert [(type(x), x) for x in (new, pickle.loads(pickle.dumps(new)))] == [
+        (reasons.Dropout, "it has dropout (0.5)")
+    ] * 2
+
+
+@pytest.mark.parametrize("mark", ["auxiliary", "with_lse", "inference", "why_dense"])
+def test_a_mark_is_not_an_option(mark):
+    with pytest.raises(ValueError, match=f"unknown option '{mark}'"):
+        sc.attention(*torch.randn(3, 1, 1, 8, 8), **{mark: True})
+
+
+@pytest.mark.parametrize("reason", [reasons.OutOfMemory(), reasons.NoGain()])
+def test_a_call_that_gives_up_is_dense_with_that_reason(reason, monkeypatch):
+    def give_up(*_):
+        raise reasons.DenseFallback(reason)
+
+    monkeypatch.setattr("sparse_compile.kernels.runtime.forward.forward", give_up)
+    tensors = torch.randn(3, 1, 1, 300, 16)
+    with sc.record() as log:
+        out = sc.attention(*tensors, min_tokens=0)
+    assert torch.equal(out, torch.nn.functional.scaled_dot_product_attention(*tensors))
+    assert [type(call.reason) for call in log.calls] == [type(reason)]
 
 
 def test_numpy_numbers_are_options_like_any_other():

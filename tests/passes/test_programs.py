@@ -9,7 +9,7 @@ from models import EXACT
 from programs import generate
 
 import sparse_compile as sc
-from sparse_compile.passes.rewrite import FAULT
+from sparse_compile.passes.reasons import PassFault
 
 SEEDS = range(int(os.environ.get("PROGRAM_SEEDS", 3)))  # raise it after a change to the pass
 PROGRAMS = 16  # for each seed
@@ -45,7 +45,7 @@ def test_outputs_inputs_and_gradients_are_eagers(seed):
                 0, 0, 0
             ).norm() + 1e-5, context
             assert torch.equal(x.isnan(), want.isnan()), context
-        assert not any(FAULT in (site.reason or "") for site in sites), context
+        assert not any(isinstance(site.reason, PassFault) for site in sites), context
         assert sum(call.sparse for call in log.calls) == sum(site.rewritten for site in sites), context
         assert not program.is_safe or [site.rewritten for site in sites] == [True], context
         rewritten += len(log.calls)

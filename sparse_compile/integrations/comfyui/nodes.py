@@ -9,7 +9,7 @@ from sparse_compile.integrations.comfyui import report
 from sparse_compile.integrations.comfyui.patch import KEY, apply_patch
 from sparse_compile.integrations.comfyui.sampling import story_of
 from sparse_compile.kernels.methods import METHODS, parse
-from sparse_compile.kernels.runtime.tally import Tally
+from sparse_compile.kernels.runtime.observers import Log
 from sparse_compile.schedule.steps import Schedule
 
 CATEGORY = "advanced/model"
@@ -88,17 +88,15 @@ class SparseCompileAttention(io.ComfyNode):
         }
         aims = parse(options).target_error is not None  # a widget always has a value, also where it has no use
         settings = parse(options | {"target_error": target_error if aims else None})
-        return io.NodeOutput(
-            apply_patch(model, settings, Schedule(dense_steps, dense_last_steps), dense_layers, _tally)
-        )
+        return io.NodeOutput(apply_patch(model, settings, Schedule(dense_steps, dense_last_steps), dense_layers, _log))
 
 
-def _tally() -> Tally:
+def _log() -> Log:
     """To measure every call takes time, which only a workflow with a report should spend."""
     server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
     running = server.prompt_queue.get_current_queue_volatile()[0] if server else []
     kinds = {node.get("class_type") for job in running for node in job[2].values()}
-    return Tally(every=1) if SparseCompileReport.__name__ in kinds else Tally()
+    return Log() if SparseCompileReport.__name__ in kinds else Log.sampling()
 
 
 class SparseCompileReport(io.ComfyNode):

@@ -14,19 +14,19 @@ from sparse_compile.integrations.comfyui.hook import read_call
 from sparse_compile.integrations.comfyui.layers import count_layers, parse_layers, running_layer
 from sparse_compile.integrations.comfyui.layouts import Inputs, find_layout
 from sparse_compile.integrations.comfyui.sampling import Sampling, Story, remember, story_before
-from sparse_compile.kernels.runtime import records
-from sparse_compile.kernels.runtime.tally import Tally
+from sparse_compile.kernels.runtime import context, records
+from sparse_compile.kernels.runtime.observers import Log
 from sparse_compile.kernels.sdpa.eager import try_sparse
 from sparse_compile.kernels.spec.layout import Layout
+from sparse_compile.kernels.spec.reasons import DenseLayer, OtherOverride
 from sparse_compile.kernels.spec.settings import Settings
-from sparse_compile.schedule.steps import Run, Schedule, logger
+from sparse_compile.schedule.steps import Schedule, logger
 
 KEY = "sparse_compile"  # of our wrappers and our attachment
 OVERRIDE = "optimized_attention_override"
 SAMPLING, FORWARD = f"{KEY}_sampling", f"{KEY}_forward"  # in transformer_options, which go wherever the model runs
 
 UNNUMBERED = "dense_layers has no effect, because this model does not say which layer is running"
-REPLACED = "a later node set its own attention, which from here on gets only the dense calls"
 
 
 @dataclasses.dataclass
@@ -35,7 +35,6 @@ class Forward:
 
     patch: "Patch"
     sampling: Sampling
-    run: Run
     inputs: Inputs
     layouts: dict[int, Layout | None] = dataclasses.field(default_factory=dict)  # by the number of tokens
     calls: int = 0
@@ -47,7 +46,7 @@ def apply_patch(
     settings: Settings,
     schedule: Schedule,
     dense_layers: str = "",
-    make_tally: Callable[[], Tally] = Tally,
+    make_log: Callable[[], Log] = Log.sampling,
 ) -> Any:
     """A clone of the ModelPatcher. It takes the place of an earlier patch of ours."""
     network = model.get_model_object("diffusion_model")
@@ -55,7 +54,7 @@ def apply_patch(
     options = clone.model_options.setdefault("transformer_options", {})
     previous = options.get(OVERRIDE)
     previous = previous.previous if isinstance(previous, Patch) else previous
-    options[OVERRIDE] = patch = Patch(settings, schedule, layers, network, previous, make_tally)
+    options[OVERRIDE] = patch = Patch(settings, schedule, layers, network, previous, make_log)
     for kind, wrapper in (("outer_sample", patch.around_sampler), ("apply_model", patch.around_model)):
         clone.remove_wrappers_with_key(kind, KEY)
         clone.add_wrapper_with_key(kind, KEY, wrapper)
@@ -72,7 +71,7 @@ class Patch:
     dense_layers: frozenset[int]
     network: Any = dataclasses.field(repr=False)
     previous: Callable[..., Tensor] | None
-    make_tally: Callable[[], Tally]
+    make_log: Callable[[], Log]
     latest: Story | None = dataclasses.field(default=None, repr=False)
 
     def __deepcopy__(self, memo: Any) -> "Patch":
@@ -86,7 +85,7 @@ class Patch:
         guider, self.latest = executor.class_obj, None
         model_sampling = guider.model_patcher.get_model_object("model_sampling")
         before = story_before(levels, noise, latent, model_sampling)
-        sampling = Sampling(self.schedule, levels, before, model_sampling, self.make_tally(), noise.shape)
+        sampling = Sampling(self.schedule, levels, before, model_sampling, self.make_log(), noise.shape)
         options = guider.model_options["transformer_options"]
         options[SAMPLING] = sampling
         try:
@@ -98,14 +97,14 @@ class Patch:
         return samples
 
     def around_model(
-        self, executor: Any, x: Tensor, t: Tensor, concat: Any, context: Any, control: Any, options: Any, **kwargs: Any
+        self, executor: Any, x: Tensor, t: Tensor, concat: Any, text: Any, control: Any, options: Any, **kwargs: Any
     ) -> Tensor:
-        text, reference = getattr(context, "shape", (0, 0))[1], getattr(kwargs.get("ref_latent"), "shape", ())
-        with self._forward(options, Inputs(self.network, x.shape, text, reference)) as forward:
+        tokens, reference = getattr(text, "shape", (0, 0))[1], getattr(kwargs.get("ref_latent"), "shape", ())
+        with self._forward(options, Inputs(self.network, x.shape, tokens, reference)) as forward:
             options = options | {FORWARD: forward}
             if (later := options.get(OVERRIDE)) is not self:
                 options[OVERRIDE] = functools.partial(self._beside, later)
-            return executor(x, t, concat, context, control, options, **kwargs)
+            return executor(x, t, concat, text, control, options, **kwargs)
 
     @torch.compiler.disable
     def __call__(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -126,7 +125,7 @@ class Patch:
         if sampling.is_chained is None:
             sampling.is_chained = forward.calls > calls
             if not sampling.is_chained:
-                records.add_dense(self._name(forward, kwargs["transformer_options"]), REPLACED)
+                records.add_dense(self._name(forward, kwargs["transformer_options"]), OtherOverride())
         return out
 
     @contextlib.contextmanager
@@ -134,15 +133,11 @@ class Patch:
         sampling = options.get(SAMPLING) or self._lone_sampling(options)
         sigma = options.get("sigmas")
         step = sampling.first if sigma is None else sampling.step_at(float(sigma.flatten()[0]))
-        dense = {f"layer {layer}": "its layer is one of dense_layers" for layer in self.dense_layers}
-        with sampling.generation.run(
-            step,
-            model=bool(inputs.latent),
-            branches=tuple(options.get("uuids") or options.get("cond_or_uncond") or [None]),
-            window=_window(options, inputs, sampling),
-            layer_reason=dense.get,
-        ) as run:
-            yield Forward(self, sampling, run, inputs)
+        dense = {f"layer {layer}": DenseLayer("layer") for layer in self.dense_layers}
+        branches = tuple(options.get("uuids") or options.get("cond_or_uncond") or [None])
+        with sampling.generation.run(step, branches=branches, window=_window(options, inputs, sampling)):
+            with context.updated(model=bool(inputs.latent), selection=dense.get):
+                yield Forward(self, sampling, inputs)
 
     def _lone_sampling(self, options: Mapping[str, Any]) -> Sampling:
         """Outside a sampler nothing is carried, and the dense steps hold if the schedule is known."""
@@ -166,9 +161,9 @@ class Patch:
         name, tokens = self._name(forward, options), call.attention.query.shape[-2]
         if tokens not in forward.layouts:
             forward.layouts[tokens] = find_layout(options, forward.inputs, tokens)
-        layout = forward.run.layout = forward.layouts[tokens] if call.attention.key.shape[-2] == tokens else None
+        layout = forward.layouts[tokens] if call.attention.key.shape[-2] == tokens else None
         settings = self.settings if call.allows_int8 else dataclasses.replace(self.settings, precision=None)
-        with _outside_recorded_allocations():
+        with context.updated(layout=layout), _outside_recorded_allocations():
             out = try_sparse(call.attention, settings, name, layout.op_grid(tokens) if layout else ())
         if out is None:
             return None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sparse_compile.kernels.runtime.calls import Call
-from sparse_compile.kernels.runtime.tally import Tally
+from sparse_compile.kernels.runtime.observers import Log
 from sparse_compile.schedule.steps import Generation, Schedule
 
 REMEMBERED = 32  # passes, for reports and for the samplers that go on from them
@@ -69,7 +69,7 @@ class Sampling:
         sigmas: Sequence[float],
         before: Story | None = None,
         model_sampling: Any = None,
-        tally: Tally | None = None,
+        log: Log | None = None,
         shape: Sequence[int] = (),
     ) -> None:
         self.before, self.shape = before or Story(sigmas[:1], starts=True), tuple(shape)
@@ -81,7 +81,7 @@ class Sampling:
             flow=None if model_sampling is None else float(model_sampling.sigma_max) <= 1,
             starts=self.before.starts,
             ends=model_sampling is None or sigmas[-1] <= float(model_sampling.sigma_min),
-            tally=tally,
+            log=log,
         )
         self.notes: list[str] = []
         self.is_chained: bool | None = None  # whether an override that a later node set calls ours
@@ -93,5 +93,5 @@ class Sampling:
 
     def finish(self) -> Story:
         self.generation.finish()
-        calls = self.generation.tally.read() if self.generation.tally else []
+        calls = self.generation.log.calls if self.generation.log else []
         return Story(self.sigmas, self.before.starts, [*self.before.calls, *calls], [*self.before.notes, *self.notes])

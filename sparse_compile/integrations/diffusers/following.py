@@ -1,4 +1,4 @@
-"""What `compile_pipeline` and `enable` both do around each run of a model."""
+"""Finds a pipeline's transformers, and sets the context of each run of an enabled model."""
 
 import contextlib
 import inspect
@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from sparse_compile.eager.selection import Selection
-from sparse_compile.integrations import ring
+from sparse_compile.idle import Watch
 from sparse_compile.integrations.diffusers.clock import Clock
 from sparse_compile.integrations.diffusers.layouts import Reader, find_layout
 from sparse_compile.kernels.methods import method_of
+from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.spec.layout import Layout
-from sparse_compile.options import parse_options, warn_of_unmatched_globs
+from sparse_compile.options import parse_options
 
 
 def transformers_of(pipe: Any) -> list[nn.Module]:
@@ -22,43 +22,47 @@ def transformers_of(pipe: Any) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """Lists the outermost modules of the classes that the model says it repeats."""
+    kinds = set(getattr(model, "_repeated_blocks", None) or ())
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        is_repeated = any(kind.__name__ in kinds for kind in type(module).__mro__)
+        if is_repeated and not any(path.startswith(f"{outer}.") for outer in found):
+            found[path] = module
+    return list(found.values())
+
+
 class Follower:
-    """Without a clock, the model runs as it would under the backend: in no step, and with only its grid found."""
+    """The host of an enabled model. Without a clock, the model runs in no step but one of the user's own."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        clock: Clock | None,
-        dense_layers: Any,
-        reader: Reader | None,
-        options: Mapping[str, Any],
+        self, model: nn.Module, clock: Clock | None, reader: Reader | None, options: Mapping[str, Any], watch: Watch
     ) -> None:
         if reader is not None and not callable(reader):
             raise ValueError(f"'layout' must be a function of the model and its inputs, not {reader!r}")
-        self.clock, self.reader, self.rewriter = clock, reader, parse_options(options).rewriter
-        self.selection = Selection(model, self.rewriter, dense_layers)
-        self.given = [key for key, given in options.items() if given is not None]
+        self.clock, self.reader, self.watch = clock, reader, watch
+        self.wants_layout = bool(clock or reader or method_of(parse_options(options).rewriter.settings).needs_grid)
+        self.given: Any = {key: () for key in ("protect", "references") if options.get(key) is not None}
         parameters = list(inspect.signature(type(model).forward).parameters.values())[1:]
         self.names = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
 
     @contextlib.contextmanager
-    def run(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Layout | None]:
+    def __call__(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[None]:
         inputs = {**dict(zip(self.names, args)), **kwargs}
-        is_wanted = self.clock or method_of(self.rewriter.settings).needs_grid
-        layout = find_layout(model, inputs, self.reader) if is_wanted else None
-        if layout and getattr(model, "_parallel_config", None) and (layout.protect or layout.references):
-            layout = None  # context parallelism cuts each part on its own, and joins them in another order
-        facts = {"layout": layout, "given": self.given, "layer_reason": self.selection}
-        with self.clock.tick(model, inputs, **facts) if self.clock else contextlib.nullcontext():
-            yield layout
+        call = self.clock.pipeline_call() if self.clock else None
+        watches = [] if self.watch.is_judged else [self.watch]
+        with context.updated(model=model, layout=self._layout(model, inputs)), context.observed_by(*watches):
+            with self.clock.tick(call, inputs) if self.clock else contextlib.nullcontext():
+                yield
+        if call:  # a later run may be longer, as in a pyramid of sizes
+            call.at_end.add(self.watch.judge)
+        else:
+            self.watch.judge()
 
-
-def follow(
-    models: Sequence[nn.Module], clock: Clock | None, dense_layers: Any, reader: Any, options: Mapping[str, Any]
-) -> list[Follower]:
-    """Checks every argument, and changes no model."""
-    layers = tuple(dense_layers) if isinstance(dense_layers, Iterator) else dense_layers  # each model reads it
-    followers = [Follower(model, clock, layers, reader, options) for model in models]
-    warn_of_unmatched_globs(followers[0].rewriter, [path for model in models for path, _ in model.named_modules()])
-    ring.prepare()
-    return followers
+    def _layout(self, model: nn.Module, inputs: Mapping[str, Any]) -> Layout | None:
+        if not self.wants_layout or not (layout := find_layout(model, inputs, self.reader)):
+            return None
+        if getattr(model, "_parallel_config", None) and (layout.protect or layout.references):
+            return None  # context parallelism cuts each part on its own, and joins them in another order
+        return layout._replace(**self.given)  # the user's own spans hold, even where there are none

@@ -23,7 +23,7 @@ from sparse_compile.integrations.comfyui import report, sampling
 from sparse_compile.integrations.comfyui.layers import count_layers, parse_layers, running_layer
 from sparse_compile.integrations.comfyui.layouts import Inputs, find_layout
 from sparse_compile.kernels.methods import parse
-from sparse_compile.kernels.runtime import forward, steps
+from sparse_compile.kernels.runtime import forward
 from sparse_compile.kernels.runtime.calls import Call
 from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.schedule.steps import Schedule
@@ -130,7 +130,7 @@ def test_an_interrupted_run_leaves_nothing(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         sample(model, SIGMAS[:4], before_run=mock.Mock(side_effect=[None, None, KeyboardInterrupt]))
     gc.collect()
-    assert [own() for own in passes] == [None, None] and steps.current.get() is None
+    assert [own() for own in passes] == [None, None] and context.current().step is None
     assert torch.equal(sample(model, SIGMAS[:4]), want) and pattern(want) == "a12"
 
 

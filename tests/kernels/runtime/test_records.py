@@ -1,4 +1,4 @@
-"""How a record prints, and the tally that a generation keeps."""
+"""How a record prints, whose calls it holds, and the lighter log that a generation keeps."""
 
 import math
 import threading
@@ -10,9 +10,9 @@ from reference import clustered, head_errors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparse_compile as sc
-from sparse_compile.kernels.runtime import records, replay
+from sparse_compile.kernels.runtime import context, records
 from sparse_compile.kernels.runtime.calls import Call, mean_density
-from sparse_compile.kernels.runtime.tally import Tally
+from sparse_compile.kernels.runtime.observers import Detail, Log
 
 SPARSE = {"preset": "sla", "keep": 0.25, "block_size": (64, 64), "min_tokens": 256}
 
@@ -20,15 +20,15 @@ SPARSE = {"preset": "sla", "keep": 0.25, "block_size": (64, 64), "min_tokens": 2
 def test_a_record_prints_as_a_table_by_layer():
     dense = [Call("blocks.0", False, reason=f"step {step} is dense") for step in (0, 1, 1, 2)]
     sparse = [Call("blocks.0", True, 0.2, 0.01), Call("", True, 0.6, 0.05), Call("blocks.0", True, 0.4, 0.03)]
-    assert str(records.Log(calls=dense + sparse)).splitlines() == [
+    assert str(Log(calls=dense + sparse)).splitlines() == [
         "layer        calls  sparse  density  estimated error  dense because",
         "-----------  -----  ------  -------  ---------------  --------------------------------------------",
         "blocks.0     6      2       0.300    0.0200           step 1 is dense; step 0 is dense; and 1 more",
         "(top level)  1      1       0.600    0.0500",
         "3 of 7 attention calls (43%) were sparse, with density 0.400 and estimated error 0.0300",
     ]
-    assert str(records.Log(calls=dense)).endswith("(0%) were sparse; the commonest reason: step 1 is dense")
-    assert str(records.Log()) == "no attention call was recorded"
+    assert str(Log(calls=dense)).endswith("(0%) were sparse; the commonest reason: step 1 is dense")
+    assert str(Log()) == "no attention call was recorded"
 
 
 def test_a_call_knows_its_step():
@@ -52,12 +52,11 @@ def test_the_true_error_leaves_out_padded_queries():
     torch.testing.assert_close(log.calls[0].head_error, wanted.float())
 
 
-def test_a_tally_measures_a_sample_and_leaves_the_rest_their_replay(device, monkeypatch):
-    tensors, tally, replayed, call = device.put(*clustered(1, 1, 512, 64)), Tally(every=3), [], replay.call
+def test_a_log_may_measure_a_sample(device):
+    tensors, light = device.put(*clustered(1, 1, 512, 64)), Log(every=3)
     with sc.record() as log:
         sc.attention(*tensors, **SPARSE)
-    monkeypatch.setattr(replay, "call", lambda *given: replayed.append(None) or call(*given))
-    with tally.counting():
+    with context.observed_by(light):
         for _ in range(7):
             sc.attention(*tensors, **SPARSE)
         sc.attention(*tensors, min_tokens=513)
@@ -66,36 +65,36 @@ def test_a_tally_measures_a_sample_and_leaves_the_rest_their_replay(device, monk
         other.join()
     sc.attention(*tensors, **SPARSE)
 
-    *sparse, dense = tally.read()
+    *sparse, dense = light.calls
     assert [call.measured for call in sparse] == [True, False, False, True, False, False, True]
-    assert len(replayed) == 4 + 2 and math.isnan(sparse[1].density) and "short" in dense.reason
+    assert math.isnan(sparse[1].density) and "short" in dense.reason
     assert (sparse[3].density, sparse[3].estimated_error) == pytest.approx((0.25, log.calls[0].estimated_error))
-    assert tally.summary().startswith("7 of 8 attention calls (88%) were sparse, with density 0.250")
-    assert tally.summary().endswith("(means over a sample of 3)")
+    assert light.summary().startswith("7 of 8 attention calls (88%) were sparse, with density 0.250")
+    assert light.summary().endswith("(means over a sample of 3)")
 
 
-def test_tallies_nest_and_one_may_measure_the_density_alone(monkeypatch):
-    tensors, outer, inner = clustered(1, 1, 512, 16), Tally(every=1, errors=False), Tally(every=2)
+def test_logs_nest_and_one_may_measure_the_density_alone(monkeypatch):
+    tensors, outer, inner = clustered(1, 1, 512, 16), Log(Detail.DENSITY), Log(every=2)
     sampled = mock.Mock(wraps=records.measure.sampled_error)
     monkeypatch.setattr(records.measure, "sampled_error", sampled)
-    with outer.counting(), inner.counting(), outer.counting():
+    with context.observed_by(outer, inner), context.observed_by(outer):
         sc.attention(*tensors, **SPARSE)
         sc.attention(*tensors, **SPARSE)
         sc.attention(*tensors, dropout_p=0.5, **SPARSE)
         sc.attention(*tensors, min_tokens=513)
         sc.attention(tensors[0][:, :, :1], *tensors[1:])
-    assert [call.measured for call in inner.read()[:2]] == [True, False] and sampled.call_count == 1
+    assert [call.measured for call in inner.calls[:2]] == [True, False] and sampled.call_count == 1
     assert outer.summary() == "2 of 5 attention calls (40%) were sparse, with density 0.250"
-    assert mean_density(outer.read()) == (0.25 + 0.25 + 1) / 3
+    assert mean_density(outer.calls) == (0.25 + 0.25 + 1) / 3
 
 
 def test_layers_take_turns_to_be_measured():
-    tally = Tally(every=3)
-    assert [[layer for layer in "abcd" if tally.is_due(layer)] for _ in range(3)] == [["a", "d"], ["c"], ["b"]]
+    light = Log(every=3)
+    assert [[layer for layer in "abcd" if light.wants(layer)] for _ in range(3)] == [["a", "d"], ["c"], ["b"]]
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_a_tally_reads_no_tensor_until_it_is_read(causal, monkeypatch):
+def test_a_sampling_log_reads_no_tensor_until_it_is_read(causal, monkeypatch):
     class NoReads(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             assert not {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(func.tags) or (
@@ -112,6 +111,6 @@ def test_a_tally_reads_no_tensor_until_it_is_read(causal, monkeypatch):
 
     for name in ("add", "finish"):
         monkeypatch.setattr(records.Recorder, name, watched(getattr(records.Recorder, name)))
-    with (tally := Tally()).counting():
+    with context.observed_by(light := Log.sampling()):
         sc.attention(*clustered(1, 2, 512, 16), is_causal=causal, **SPARSE | {"keep": 1.0})
-    assert [(call.density, round(call.estimated_error, 4)) for call in tally.read()] == [(1.0, 0.0)]
+    assert [(call.density, round(call.estimated_error, 4)) for call in light.calls] == [(1.0, 0.0)]

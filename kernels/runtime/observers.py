@@ -1,0 +1,80 @@
+"""Whoever wants to hear of attention calls: a record, a generation's line in the log, `explain` and the warnings."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from ..spec.reasons import Reason
+from .calls import Call, summary, table
+
+
+class Detail(enum.IntEnum):
+    """How much of a sparse call is measured. Each level includes those before it."""
+
+    NONE = 0
+    DENSITY = 1
+    ERROR = 2  # on sampled rows. Up to here nothing waits for the GPU
+    HEADS = 3  # the figures of each head, on the CPU
+    TRUTH = 4  # the error against a dense run
+
+
+class Observer:
+    """Hears of the calls in its context: see `context.observed_by`."""
+
+    def wants(self, module: str) -> Detail:
+        """Says how to measure the sparse call that is about to run."""
+        return Detail.NONE
+
+    def add(self, call: Call, figures: Tensor | None = None) -> None:
+        """Hears of a call that has run. `figures` are its density and error, where they are still on the GPU."""
+
+    def add_traced(self, reason: Reason) -> None:
+        """Hears of attention that a graph leaves dense, and so will never be a call."""
+
+
+class Log(Observer):
+    """Keeps the calls, and prints as a table by layer.
+
+    It measures one in `every` of each layer's sparse calls. An odd number takes both guidance branches in turn.
+    """
+
+    def __init__(self, detail: Detail = Detail.ERROR, every: int = 1, calls: Iterable[Call] = ()) -> None:
+        self.detail, self.every, self.is_open = detail, every, True
+        self._calls = list(calls)
+        self._unread: list[tuple[Call, Tensor]] = []
+        self._turns: dict[str, int] = {}
+
+    @staticmethod
+    def sampling() -> "Log":
+        """Makes a log that is light enough to be always on."""
+        return Log(every=7)
+
+    def wants(self, module: str) -> Detail:
+        turn = self._turns.get(module, len(self._turns))  # each layer starts one turn on, which spreads the work
+        self._turns[module] = turn + 1
+        return self.detail if self.is_open and turn % self.every == 0 else Detail.NONE
+
+    def add(self, call: Call, figures: Tensor | None = None) -> None:
+        if self.is_open:
+            self._calls.append(call)
+            self._unread += [] if figures is None else [(call, figures)]
+
+    @property
+    def calls(self) -> list[Call]:
+        """Lists the calls so far, which may wait for the GPU."""
+        unread, self._unread = {id(call): figures for call, figures in self._unread}, []
+        for place, call in enumerate(self._calls if unread else ()):
+            if id(call) in unread:
+                density, error = unread[id(call)].tolist()
+                error = error if self.detail >= Detail.ERROR else math.nan
+                self._calls[place] = dataclasses.replace(call, density=density, estimated_error=error, measured=True)
+        return self._calls
+
+    def summary(self) -> str:
+        return summary(self.calls)
+
+    def __repr__(self) -> str:
+        return table(self.calls)
