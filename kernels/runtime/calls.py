@@ -66,7 +66,7 @@ def summary(calls: Sequence[Call]) -> str:
     sparse, measured = sum(call.sparse for call in calls), _measured(calls)
     line = f"{sparse:,} of {len(calls):,} attention calls ({sparse / len(calls):.0%}) were sparse"
     if not sparse:
-        return f"{line}; the commonest reason: {reasons(calls)[0][0]}"
+        return f"{line}; the commonest reason: {reasons(calls)[0][0].with_remedy()}"
     density, error, _ = _means(measured)
     sample = f" (means over a sample of {len(measured):,})" if len(measured) < sparse else ""
     figures = " and ".join(f"{name} {x}" for name, x in (("density", density), ("estimated error", error)) if x)

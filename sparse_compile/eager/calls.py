@@ -31,6 +31,7 @@ class Place(NamedTuple):
     reason: str = ""  # why all attention here stays dense, as `Reason.stored` gives it
     tokens: int = 0  # of the sequence that has the grid
     grid: tuple[int, ...] = ()
+    is_for_the_pass: bool = False  # our backend compiles this code with these settings
 
     def barred(self) -> Reason | None:
         return restored(self.reason) if self.reason else None

@@ -30,7 +30,8 @@ class Catcher(TorchFunctionMode):
         name, kwargs = name_of(func), kwargs or {}
         if not torch.compiler.is_dynamo_compiling():
             return self._run(name, func, args, kwargs) if name else func(*args, **kwargs)
-        if name:
+        # The pass sees more than one call can: the parts of a mask, and repeated heads.
+        if name and not (self.place.is_for_the_pass and not self.place.reason and not self.place.grid):
             return enabled_attention(name, args, kwargs, *self._place(self.had_grad and not torch.is_grad_enabled()))
         # torch 2.11 cannot trace this one method from inside a mode.
         return (torch.unflatten if func is torch.Tensor.unflatten else func)(*args, **kwargs)

@@ -53,7 +53,8 @@ class Layer:
     def catching(self, layout: Layout | None) -> Iterator[None]:
         has_grid = layout and method_of(decode(self.settings)).needs_grid
         grid: Any = (layout.tokens, layout.op_grid(layout.tokens)) if layout and has_grid else ()
-        ours = Catcher(Place(self.settings, "", self.reason, *grid), len(private.running_functions()))
+        place = Place(self.settings, "", self.reason, *grid)._replace(is_for_the_pass=self.compiled is not None)
+        ours = Catcher(place, len(private.running_functions()))
         if (catcher := private.function_mode(Catcher)) is None:
             with ours:
                 yield
@@ -112,7 +113,8 @@ def _call_as(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any
         outer = private.function_mode(Catcher)
         above = Place("") if outer is None else outer.place
         path = above.module if is_method else f"{above.module}.{layer.name}" if above.module else layer.name
-        with Catcher(Place(layer.settings, path, layer.reason, above.tokens, above.grid)):
+        is_for_the_pass = above.is_for_the_pass and above.settings == layer.settings
+        with Catcher(Place(layer.settings, path, layer.reason, above.tokens, above.grid, is_for_the_pass)):
             return call(module, *args, **kwargs)
     stack = _enter(layer, module, args, kwargs, is_method)
     try:

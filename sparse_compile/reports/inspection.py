@@ -32,12 +32,14 @@ class Report:
             return "No attention was found."
         rows = [(site.module or "(top level)", site.shape, _outcome(site)) for site in self.sites]
         table = format_table(("module", "batch x heads x queries x keys x dim", "outcome"), rows)
-        return f"{table}\n{sum(site.rewritten for site in self.sites)} of {len(self.sites)} rewritten"
+        count = f"{sum(site.rewritten for site in self.sites)} of {len(self.sites)} rewritten"
+        remedies = dict.fromkeys(f"{site.reason.remedy}." for site in self.sites if site.reason and site.reason.remedy)
+        return "\n".join([table, *remedies, count])
 
 
 def _outcome(site: Site) -> str:
     if site.reason:
-        return f"dense: {site.reason.with_remedy()}"
+        return f"dense: {site.reason}"
     return f"sparse when {site.condition}" if site.condition else "sparse"
 
 

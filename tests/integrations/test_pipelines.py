@@ -75,7 +75,7 @@ def generate(pipe, inputs, steps=4, **more):
             out = pipe(**inputs, num_inference_steps=steps + 1, output="latents")
         else:
             out = pipe(**inputs, num_inference_steps=steps, output_type="latent")[0]
-    return out, log.calls
+    return out, [call for call in log.calls if not call.is_short]
 
 
 @pytest.mark.parametrize("build", [wan, hunyuan, flux, h3])
@@ -190,7 +190,7 @@ def test_the_transformer_runs_on_its_own_and_says_once_that_it_reuses_nothing():
         pipe.scheduler = None
         assert torch.equal(pipe.transformer(**inputs)[0], want)
     assert [found.category for found in caught].count(NoReuseWarning) == 1
-    assert [call.sparse for call in log.calls] == [True] * 6
+    assert [call.sparse for call in log.calls if not call.is_short] == [True] * 6
 
 
 @pytest.mark.parametrize("offload", ["enable_model_cpu_offload", "enable_sequential_cpu_offload"])

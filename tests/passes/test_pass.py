@@ -329,10 +329,10 @@ def test_the_report_is_a_table_with_symbolic_lengths():
     x = torch.randn(1, N, 128)
     torch._dynamo.mark_dynamic(x, 1)
     report = sc.explain(nn.Sequential(Block(), Block()), min_tokens=1000, exclude="1")(x)
-    _, _, first, second, total = str(report).splitlines()
+    _, _, first, second, remedy, total = str(report).splitlines()
     assert re.fullmatch(r"0 +1 x 2 x (s\d+) x \1 x 64 +sparse when \1 >= 1000", first)
     assert re.fullmatch(r"1 +dense: the option 'exclude' names its module", second)
-    assert total == "1 of 2 rewritten"
+    assert (remedy, total) == ("Narrow 'exclude'.", "1 of 2 rewritten")
 
 
 @pytest.mark.parametrize("inference", [False, True])

@@ -23,9 +23,10 @@ from sparse_compile.integrations.comfyui import report, sampling
 from sparse_compile.integrations.comfyui.layers import count_layers, parse_layers, running_layer
 from sparse_compile.integrations.comfyui.layouts import Inputs, find_layout
 from sparse_compile.kernels.methods import parse
-from sparse_compile.kernels.runtime import forward
+from sparse_compile.kernels.runtime import context, forward
 from sparse_compile.kernels.runtime.calls import Call
 from sparse_compile.kernels.spec.layout import Layout
+from sparse_compile.kernels.spec.reasons import Short
 from sparse_compile.schedule.steps import Schedule
 
 SLA = {"preset": "sla", "keep": 0.25, "min_tokens": 256}
@@ -253,7 +254,7 @@ def test_the_report_maps_layers_down_and_steps_across():
     calls = [Call(f"layer {n}", False, reason="step 0 is dense", step=0) for n in range(2)]
     calls += [Call("layer 0", True, density, 0.04, step=1) for density in (0.9, 1.0, 0.8)]
     calls += [Call("layer 1", True, math.nan, math.nan, step=1, measured=False)]
-    calls += [Call("refiner", False, reason="short: 8 keys are fewer than min_tokens (9)", step=1)]
+    calls += [Call("refiner", False, reason=Short("8 keys are fewer than min_tokens (9)"), step=1)]
     story = sampling.Story(SIGMAS, True, calls)
     text, picture = report.as_text(story), (report.as_picture(story)[0] * 255).round()
     assert "2 dense: step 0 is dense" in text and report.SAMPLED in text and "refiner" not in text

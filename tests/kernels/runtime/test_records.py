@@ -13,12 +13,13 @@ import sparse_compile as sc
 from sparse_compile.kernels.runtime import context, records
 from sparse_compile.kernels.runtime.calls import Call, mean_density
 from sparse_compile.kernels.runtime.observers import Detail, Log
+from sparse_compile.kernels.spec.reasons import Reason
 
 SPARSE = {"preset": "sla", "keep": 0.25, "block_size": (64, 64), "min_tokens": 256}
 
 
 def test_a_record_prints_as_a_table_by_layer():
-    dense = [Call("blocks.0", False, reason=f"step {step} is dense") for step in (0, 1, 1, 2)]
+    dense = [Call("blocks.0", False, reason=Reason(f"step {step} is dense")) for step in (0, 1, 1, 2)]
     sparse = [Call("blocks.0", True, 0.2, 0.01), Call("", True, 0.6, 0.05), Call("blocks.0", True, 0.4, 0.03)]
     assert str(Log(calls=dense + sparse)).splitlines() == [
         "layer        calls  sparse  density  estimated error  dense because",

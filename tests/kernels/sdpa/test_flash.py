@@ -139,7 +139,7 @@ def test_flash_attns_own_backward_keeps_its_own_forward():
 )
 def test_what_stays_dense_is_listed_with_the_reason(function, reason):
     _, (site,), (graph,) = run_rewritten(function, torch.randn(1, 100, 2, 16), min_tokens=50)
-    assert re.search(reason, site.reason) and "sparse_attn" not in graph.code
+    assert re.search(reason, site.reason.with_remedy()) and "sparse_attn" not in graph.code
 
 
 def test_atens_fused_op_gives_its_log_sum_exp():
