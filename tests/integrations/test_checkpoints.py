@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.serialization
 from models import skip_inductor
 from reference import assert_close, attention, error, pairs_of
 from safetensors.torch import save_file
