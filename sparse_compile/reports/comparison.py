@@ -82,11 +82,21 @@ class Comparison:
 
 
 def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """A function that takes the model's inputs, and compares plain Inductor with the backend, without gradients.
+    """Returns a function that takes the model's inputs, and measures sparse against dense: time, memory and error.
 
-    A list of values for `target_error` or `keep` is swept. It resets Dynamo. Whatever made the model sparse before,
-    the dense run is dense. Given a diffusers pipeline, it compares whole generations, and takes `enable`'s options.
+    A model runs without gradients, under plain Inductor and under the backend, which resets Dynamo. A diffusers
+    pipeline runs whole generations. The dense run is dense whatever made the model sparse, and the model is left as
+    it was.
+
+    Args:
+        model: A module, a function or a pipeline.
+        target_error, keep: A value, or a list of values to sweep.
+        **options: The backend's others, or for a pipeline those of `enable`.
+
+    Example:
+        >>> print(sc.compare(pipe, target_error=[0.05, 0.1])(prompt, num_inference_steps=20))
     """
+    private.require("reports")
     tried = variants(options)
     if not isinstance(model, torch.nn.Module) and transformers_of(model):
         return compare_generations(model, tried)

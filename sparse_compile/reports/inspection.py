@@ -18,6 +18,7 @@ from sparse_compile.passes.follow import followed
 from sparse_compile.passes.place import Place, joined
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.escapes import EscapeWatcher
+from sparse_compile.reports.state import preserved
 from sparse_compile.switch import models_of
 
 Program = TypeVar("Program", GraphModule, ExportedProgram)
@@ -44,10 +45,15 @@ def _outcome(site: Site) -> str:
 
 
 def rewrite(graph_module: Program, **options: Any) -> Program:
-    """Rewrite a graph module or an exported program in place, and return it.
+    """Runs the pass alone on a graph module or an exported program, in place, and returns it.
 
-    The graph module's `meta["sparse_attn"]` then holds the report.
+    The options are the backend's, such as `target_error`, `keep` and `min_tokens`. Afterwards the graph module's
+    `meta["sparse_attn"]` holds the report.
+
+    Example:
+        >>> program = sc.rewrite(torch.export.export(model, inputs), keep=0.25)
     """
+    private.require("compile")
     module = graph_module.graph_module if isinstance(graph_module, ExportedProgram) else graph_module
     if not isinstance(module, GraphModule):
         raise TypeError(f"rewrite takes a GraphModule or an ExportedProgram, not a {type(module).__name__}")
@@ -56,7 +62,15 @@ def rewrite(graph_module: Program, **options: Any) -> Program:
 
 
 def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
-    """A function that runs the model once and reports on each attention. Like Dynamo's, it resets Dynamo."""
+    """Returns a function that runs the model once, and reports on each attention: sparse, or dense and why.
+
+    The options are the backend's, such as `target_error`, `keep` and `min_tokens`. The model is left as it was.
+    Like `torch._dynamo.explain`, it resets Dynamo.
+
+    Example:
+        >>> print(sc.explain(model, min_tokens=4096)(inputs))
+    """
+    private.require("compile", "paths", "reports")
     rewriter, model = parse_options(options).rewriter, private.unwrapped(model)
 
     def run(*args: Any, **kwargs: Any) -> Report:
@@ -78,7 +92,7 @@ def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
         ring.prepare()
         if watcher.paths:
             warn_of_unmatched_globs(rewriter, watcher.paths.values())
-        with under(options, model), compiled_by(backend, model) as compiled, watcher.watching():
+        with under(options, model), preserved(model), compiled_by(backend, model) as compiled, watcher.watching():
             compiled(*args, **kwargs)
         return report
 
@@ -87,7 +101,13 @@ def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
 
 @contextlib.contextmanager
 def rewriting(**options: Any) -> Iterator[None]:
-    """Inside this block `torch._dynamo.explain`, which calls no backend, shows the rewritten graphs."""
+    """Has `torch._dynamo.explain`, which calls no backend, show the graphs as these options rewrite them.
+
+    Example:
+        >>> with sc.rewriting(keep=0.25):
+        ...     print(torch._dynamo.explain(model)(inputs))
+    """
+    private.require("compile", "rewriting")
     with private.before_explaining(parse_options(options).rewriter.run):
         yield
 

@@ -1,17 +1,19 @@
 """Calls models on one set of inputs, for their outputs, time and peak memory."""
 
+import contextlib
 import copy
 import dataclasses
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparse_compile.kernels.private import tree_leaves
+from sparse_compile.reports.state import preserved
 
 TIMED_SECONDS = 1.0
 FEWEST_RUNS, MOST_RUNS = 3, 20
@@ -21,7 +23,7 @@ class Trial:
     """Calls models on copies of the inputs, which a cache or a generator among them would change, and with one seed."""
 
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.inputs = args, kwargs
+        self.model, self.inputs = model, (args, kwargs)
         weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
         devices = itertools.chain(
             (x.device for x in itertools.chain(_tensors(self.inputs), weights)),
@@ -37,9 +39,9 @@ class Trial:
         callbacks = {id(x): x for key, x in self.inputs[1].items() if key.startswith("callback")}
         return copy.deepcopy(self.inputs, copies | callbacks)
 
-    def call(self, model: Callable[..., Any], inputs: Any = None) -> Any:
-        args, kwargs = inputs or self.fresh_inputs()
-        with torch.random.fork_rng([self.gpu] if self.gpu else []):
+    def call(self, model: Callable[..., Any]) -> Any:
+        args, kwargs = self.fresh_inputs()
+        with self._undone():
             return model(*args, **kwargs)
 
     def outputs(self, model: Callable[..., Any]) -> list[Tensor]:
@@ -55,10 +57,16 @@ class Trial:
     def timed(self, model: Callable[..., Any]) -> tuple[float, Any]:
         """The seconds of one call, and its result."""
         args, kwargs = self.fresh_inputs()
-        with torch.random.fork_rng([self.gpu] if self.gpu else []):
+        with self._undone():
             start = self._now()
             result = model(*args, **kwargs)
             return self._now() - start, result
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[None]:
+        """Every run starts from the same model and the same random state."""
+        with preserved(self.model), torch.random.fork_rng([self.gpu] if self.gpu else []):
+            yield
 
     def _now(self) -> float:
         if self.gpu:
@@ -66,14 +74,15 @@ class Trial:
         return time.perf_counter()
 
     def peak_memory(self, model: Callable[..., Any]) -> int:
-        inputs = self.fresh_inputs()
-        if self.gpu:
-            torch.cuda.reset_peak_memory_stats(self.gpu)
-            before = torch.cuda.memory_allocated(self.gpu)
-            self.call(model, inputs)
-            return torch.cuda.max_memory_allocated(self.gpu) - before
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:  # the CPU allocator keeps no peak
-            self.call(model, inputs)
+        args, kwargs = self.fresh_inputs()
+        with self._undone():
+            if self.gpu:
+                torch.cuda.reset_peak_memory_stats(self.gpu)
+                before = torch.cuda.memory_allocated(self.gpu)
+                model(*args, **kwargs)
+                return torch.cuda.max_memory_allocated(self.gpu) - before
+            with torch.autograd.profiler.profile(profile_memory=True) as profile:  # the CPU allocator keeps no peak
+                model(*args, **kwargs)
         events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
         return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 

@@ -322,3 +322,28 @@ def test_the_bug_report(monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert f"torch: {torch.__version__.split('+')[0]}" in printed
     assert re.search("kernel path: (hopper|portable|plain)\nself-test: passed", printed)
+
+
+@pytest.mark.parametrize("look", [sc.compare, sc.explain])
+@pytest.mark.parametrize("as_function", [False, True])
+def test_looking_leaves_the_model_as_it_was(look, as_function, monkeypatch):
+    class Stateful(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.seen, self.calls = torch.nn.BatchNorm2d(1), [], 0
+            self.codebook = torch.nn.Parameter(torch.ones(8), requires_grad=False)
+            self.register_buffer("last", torch.zeros(()))
+
+        def forward(self, x):
+            self.seen.append("x")
+            self.codebook.mul_(2)
+            self.last, self.calls = self.last + 1, self.calls + 1
+            return torch.nn.functional.scaled_dot_product_attention(self.norm(x), x, x) * self.last * self.codebook
+
+    skip_inductor(monkeypatch)
+    model = Stateful()
+    before = {key: x.clone() for key, x in model.state_dict().items()}
+    result = look((lambda x: model(x)) if as_function else model, min_tokens=0, keep=1.0)(torch.randn(1, 1, 64, 8) + 3)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert (model.seen, model.calls, model.training) == ([], 0, True)
+    assert result.sites[0].rewritten and (look is sc.explain or result.runs[0].error < 1e-5)
