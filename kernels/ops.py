@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import private
 from .methods import decode, method_of
 from .runtime import backward, context, dense, dispatch, forward
 from .spec.limits import check_mask, check_tensors
@@ -176,6 +177,7 @@ def _request(
     prior: Tensor | None = None,
 ) -> Request:
     """The call in the form that the kernels take."""
+    private.require("attention")
     settings = _settings(text, grid)
     check_tensors(q, k, v)
     check_mask(q, k, mask, labels, bounds)

@@ -1,8 +1,13 @@
-"""Every name of torch's that is not public. A new release of torch can break this file, and no other."""
+"""Every name of torch's that is not public. A new release of torch can break this file, and no other.
+
+Importing it never fails. Each way into the library first calls `require`, which names whatever is missing.
+"""
 
 import contextlib
+import contextvars
 import functools
 import inspect
+import pkgutil
 import sys
 import traceback
 import weakref
@@ -12,14 +17,72 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake, unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _python_dispatch, checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-__all__ = ["TorchDispatchMode", "is_fake", "tree_leaves", "unset_fake_temporarily"]
+# What each feature needs, under `torch`. After "#" come names that a function's code must use.
+NEEDED = {
+    "attention": """
+        _C._nn.scaled_dot_product_attention _C._are_functorch_transforms_active _C._is_fwd_grad_enabled
+        _ops.OpOverload _ops.OpOverloadPacket _subclasses.fake_tensor.is_fake autograd.forward_ad._current_level
+        autograd.function.BackwardCFunction.apply _dynamo.symbolic_convert.tls
+        _C._is_key_in_tls _C._get_obj_in_tls _C._stash_obj_in_tls""",
+    "checkpoints": "utils.checkpoint._CheckpointFrame.__init__#recompute_fn _guards.TracingContext.try_get",
+    "enable": """
+        nn.Module._call_impl nn.Module.__call__#_call_impl,_compiled_call_impl nn.Module._replicate_for_data_parallel
+        _C._len_torch_function_stack _C._get_function_stack_at _dynamo.eval_frame.skip_code
+        _functorch._aot_autograd.runtime_wrappers
+        _dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer""",
+    "compile": """
+        _subclasses.fake_tensor.FakeTensorMode _subclasses.fake_tensor.unset_fake_temporarily
+        _C._functorch.is_functorch_wrapped_tensor _C._dispatch_has_kernel_for_dispatch_key
+        _guards.TracingContext.try_get _dynamo.eval_frame.innermost_backend _TorchCompileWrapper
+        _dynamo.config.recompile_limit _inductor.list_mode_options _inductor.list_options""",
+    "paths": "nn.Module._call_impl _dynamo.eval_frame._TorchDynamoContext.__call__#compile_wrapper,cleanups",
+    "reports": """
+        utils._pytree.tree_leaves utils._python_dispatch.TorchDispatchMode
+        utils._python_dispatch._disable_current_modes""",
+    "rewriting": "_dynamo.backends.debugging._explain_graph_detail",
+}
+
+
+class UnsupportedTorchError(RuntimeError):
+    """This release of torch lacks a private name that the feature needs."""
+
+
+@functools.cache
+def require(*features: str) -> None:
+    if missing := [f"torch.{name}" for feature in features for name in NEEDED[feature].split() if not _has(name)]:
+        raise UnsupportedTorchError(
+            f"sparse-compile needs {', '.join(missing)}, which torch {torch.__version__} does not have. "
+            "Upgrade sparse-compile, or use an earlier torch."
+        )
+
+
+def _find(name: str, default: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(f"torch.{name}")
+    except (AttributeError, ImportError):
+        return default
+
+
+def _has(needed: str) -> bool:
+    name, _, used = needed.partition("#")
+    if (found := _find(name)) is None or not used:
+        return found is not None
+    return hasattr(found := inspect.unwrap(found), "__code__") and set(used.split(",")) <= _names_in(found.__code__)
+
+
+def _names_in(code: Any) -> set[str]:
+    inner = map(_names_in, filter(inspect.iscode, code.co_consts))
+    return {code.co_name, *code.co_names, *code.co_varnames}.union(*inner)
+
+
+is_fake = _find("_subclasses.fake_tensor.is_fake")
+unset_fake_temporarily = _find("_subclasses.fake_tensor.unset_fake_temporarily")
+tree_leaves = _find("utils._pytree.tree_leaves")
+TorchDispatchMode: Any = _find("utils._python_dispatch.TorchDispatchMode", type("Missing", (), {}))
+_python_dispatch = _find("utils._python_dispatch")
 
 # Dispatch modes. The tape and the rehearsal step aside without them.
 
@@ -80,7 +143,7 @@ def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, A
 
 
 def new_fake_mode() -> Any:
-    return FakeTensorMode(shape_env=ShapeEnv())
+    return torch._subclasses.fake_tensor.FakeTensorMode(shape_env=ShapeEnv())
 
 
 def storage_of(x: Tensor) -> int:
@@ -100,7 +163,7 @@ def example_of(x: Any) -> Any:
 # Kernels
 
 
-sdpa = torch._C._nn.scaled_dot_product_attention  # other libraries replace the public name
+sdpa = _find("_C._nn.scaled_dot_product_attention")  # other libraries replace the public name
 
 
 def cpu_flash_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
@@ -122,8 +185,8 @@ def is_transformed(x: Tensor) -> bool:
 
 # Calling a module in place
 
-OPS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
-module_call = torch.nn.Module._call_impl  # runs a module's hooks and its `forward`
+OPS = (_find("_ops.OpOverload"), _find("_ops.OpOverloadPacket"))
+module_call = _find("nn.Module._call_impl")  # runs a module's hooks and its `forward`
 
 
 CALL = "_call_impl"  # an instance's attribute of this name hides `module_call`
@@ -131,12 +194,16 @@ CALL = "_call_impl"  # an instance's attribute of this name hides `module_call`
 
 def after_copying(repair: Callable[[torch.nn.Module], None]) -> None:
     """Has `repair` called on each module that `copy`, `pickle` or `DataParallel` makes from another's attributes."""
-    restore, replicate = torch.nn.Module.__setstate__, torch.nn.Module._replicate_for_data_parallel
+    restore, replicate = torch.nn.Module.__setstate__, _find("nn.Module._replicate_for_data_parallel")
+    if replicate is None:
+        return
 
+    @functools.wraps(restore)
     def __setstate__(module: torch.nn.Module, state: Any) -> None:
         restore(module, state)
         repair(module)
 
+    @functools.wraps(replicate)
     def _replicate_for_data_parallel(module: torch.nn.Module) -> Any:
         repair(replica := replicate(module))
         return replica
@@ -147,8 +214,13 @@ def after_copying(repair: Callable[[torch.nn.Module], None]) -> None:
 
 def never_compiled_alone(function: Any) -> Any:
     """Dynamo traces it as part of a caller. Called from eager code it runs as it is, and its callees are compiled."""
-    torch._dynamo.eval_frame.skip_code(function.__code__)
+    if skip := _find("_dynamo.eval_frame.skip_code"):
+        skip(function.__code__)
     return function
+
+
+# Calls its first argument with the others. Dynamo then allows what that does to the world outside a subgraph.
+allowing_side_effects = _find("_dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer")
 
 
 def function_mode(kind: type) -> Any:
@@ -199,21 +271,51 @@ def around_backward(function: Any, manager: Callable[[], contextlib.AbstractCont
     reference = weakref.ref(function)
 
     def apply(name: str, *gradients: Any) -> Any:
-        with manager():
+        with manager(), _context_for_graphs():
             return getattr(type(ctx := reference()), name)(ctx, *gradients)
 
     for name in ("apply", "apply_boxed"):
         vars(function).setdefault(name, functools.partial(apply, name))
 
 
+@contextlib.contextmanager
+def _context_for_graphs() -> Iterator[None]:
+    """A newer torch runs a graph's backward pass in the contextvars that it stashed when `backward()` was called."""
+    if not torch._C._is_key_in_tls("context"):
+        yield
+        return
+    before = torch._C._get_obj_in_tls("context")
+    torch._C._stash_obj_in_tls("context", contextvars.copy_context())
+    try:
+        yield
+    finally:
+        torch._C._stash_obj_in_tls("context", before)
+
+
 def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Has each checkpoint that is not reentrant, as it starts, pass its recomputation through `wrap`."""
-    start = checkpoint._CheckpointFrame.__init__
+    if not all(map(_has, NEEDED["checkpoints"].split())):
+        return
+    start = (kind := _find("utils.checkpoint._CheckpointFrame")).__init__
 
+    @functools.wraps(start)
     def __init__(frame: Any, recompute_fn: Any, *args: Any, **kwargs: Any) -> None:
         start(frame, wrap(recompute_fn), *args, **kwargs)
 
-    checkpoint._CheckpointFrame.__init__ = __init__  # type: ignore[method-assign,assignment]
+    kind.__init__ = __init__
+
+
+def before_reentrant_checkpoints(notice: Callable[[], None]) -> None:
+    """Has the forward of torch's reentrant checkpoint call `notice` first."""
+    if (start := _find("utils.checkpoint.CheckpointFunction.forward")) is None:
+        return
+
+    @functools.wraps(start)
+    def forward(ctx: Any, *args: Any) -> Any:
+        notice()
+        return start(ctx, *args)
+
+    _find("utils.checkpoint.CheckpointFunction").forward = staticmethod(forward)
 
 
 def is_tracing() -> bool:
@@ -247,7 +349,7 @@ def recompile_limit(at_least: int) -> contextlib.AbstractContextManager[Any]:
 
 
 def register_backend(backend: Callable[..., Any]) -> None:
-    torch._dynamo.register_backend(backend)
+    _find("_dynamo.register_backend", lambda _: None)(backend)  # without it, torch.compile says that it is unknown
 
 
 def compile_fx() -> Any:
@@ -305,6 +407,12 @@ def keep_options(call: RunningCompile, change: Callable[[Any], Any]) -> None:
         wrapper.kwargs = change(wrapper.kwargs)
 
 
+def running_backend() -> str:
+    """Names the backend of the innermost `torch.compile` that is running."""
+    backend = (call := running_compile()) and torch._dynamo.eval_frame.innermost_backend(call.owner.callback)
+    return getattr(backend, "compiler_name", "")
+
+
 def backends_given_to_compile() -> list[str]:
     """Their names, since Dynamo was last reset."""
     backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
@@ -346,4 +454,4 @@ def before_explaining(change: Callable[[torch.fx.GraphModule], Any]) -> contextl
 
 
 def has_shape_rule(op: str) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op, "Meta")
+    return _find("_C._dispatch_has_kernel_for_dispatch_key", lambda *_: True)(op, "Meta")  # asked on import

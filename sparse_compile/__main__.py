@@ -4,7 +4,7 @@ import argparse
 import importlib.metadata
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +14,11 @@ from sparse_compile.kernels.runtime import dispatch
 from sparse_compile.reports.card import benchmark
 
 
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
+def _version(package: str, distributions: Mapping[str, list[str]]) -> str:
+    """Goes by the name that is imported, since Triton also installs as triton-windows and for ROCm."""
+    names = dict.fromkeys(distributions.get(package, ()))
+    versions = [importlib.metadata.version(name) + ("" if name == package else f" ({name})") for name in names]
+    return ", ".join(versions) or "not installed"
 
 
 def main(command: Sequence[str] = ()) -> int:
@@ -27,8 +27,10 @@ def main(command: Sequence[str] = ()) -> int:
     arguments = parser.parse_args(command)
     device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
     print(f"Python: {platform.python_version()} on {platform.platform()}")
-    for package in ("sparse-compile", "torch", "triton", "transformers", "diffusers"):
-        print(f"{package}: {_version(package)}")
+    print(f"sparse-compile: {sc.__version__}")
+    distributions = importlib.metadata.packages_distributions()
+    for package in ("torch", "triton", "transformers", "diffusers"):
+        print(f"{package}: {_version(package, distributions)}")
     card = "none"
     if device == "cuda":
         capability = ".".join(map(str, torch.cuda.get_device_capability()))

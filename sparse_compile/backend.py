@@ -21,7 +21,16 @@ from sparse_compile.passes.place import Place
 def sparse_attn(
     graph: GraphModule, example_inputs: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
+    """Rewrites the graph's attention, and compiles it with Inductor. docs/api.md lists the options.
+
+    Example:
+        >>> compiled = torch.compile(model, backend="sparse_attn", options={"target_error": 0.1})
+    """
     idle.note_use()
+    try:
+        private.require("attention", "compile", *["paths"] * bool({"include", "exclude"} & {*(options or ())}))
+    except private.UnsupportedTorchError as error:
+        return _refusal(error)
     ring.prepare()
     if call := private.running_compile():
         # Dynamo reuses graphs between compiles with equal options. A dict that is changed and reused equals itself.
@@ -29,7 +38,7 @@ def sparse_attn(
     try:
         rewriter, inductor = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
     except ValueError as error:
-        return _refusal(str(error))
+        return _refusal(error)
     place = Place(follows=not inductor.get("triton.cudagraphs"))
     paths = place.known_paths(graph) if rewriter.include or rewriter.exclude else set()
     sites = rewriter.run(graph, example_inputs, place)
@@ -57,11 +66,11 @@ def register_if_not_installed() -> None:
         private.register_backend(sparse_attn)
 
 
-def _refusal(message: str) -> Callable[..., Any]:
+def _refusal(error: Exception) -> Callable[..., Any]:
     """Stands in for the graph. Dynamo would wrap an error from the backend, or swallow it and run dense."""
 
     def refuse(*_: Any) -> Any:
-        raise ValueError(message)
+        raise type(error)(*error.args)
 
     return refuse
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
-from sparse_compile.kernels import ops
+from sparse_compile.kernels import ops, private
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.methods.sla import Sla
 from sparse_compile.kernels.sdpa.eager import decided_attention, trained_attention
@@ -32,10 +32,23 @@ def attention(
     return_lse: bool = False,
     **options: Any,
 ) -> Any:
-    """`scaled_dot_product_attention`, sparse where it can be. `record` gives the reason when a call stays dense.
+    """Computes `scaled_dot_product_attention`, sparsely where it can, eager or compiled. It can replace that function.
 
-    With `return_lse` it returns the output and each query's log-sum-exp, in natural log. That counts the summary
-    keys, so results over shards of the keys merge as exact ones do. A query with no key gets -inf.
+    The positional arguments are SDPA's. `record` gives the reason when a call stays dense.
+
+    Args:
+        return_lse: Also return each query's log-sum-exp, in natural log, by which shards of the keys merge. A query
+            with no key gets -inf.
+        target_error: The relative error that each head aims for, 0.05 by default. Raise it for speed.
+        keep: A fixed share of the blocks, in place of `target_error`. 1.0 equals dense.
+        min_tokens: Shorter attention stays dense. By default, what would not gain stays dense.
+        preset: "auto", or a published method: "sla", "h3", "vsa" or "veda".
+        protect: Token spans [(start, end), ...] that stay exact.
+        precision: "int8" multiplies queries and keys in 8 bits.
+        **options: The rest are in docs/api.md.
+
+    Example:
+        >>> out = sc.attention(query, key, value, is_causal=True, target_error=0.02)
     """
     scalars = python_numbers((dropout_p, is_causal, scale, enable_gqa))
     run: Any = attention_with_lse if return_lse else decided_attention
@@ -59,11 +72,14 @@ def block_sparse_attention(
     return_lse: bool = False,
     deterministic: bool | None = None,
 ) -> Any:
-    """Attention to the key blocks that `index` (batch, heads, query blocks, kept) lists for each query block.
+    """Attends to the key blocks that `index` (batch, heads, query blocks, kept) lists for each query block.
 
     `counts` (batch, heads, query blocks) says how much of each row is used, and `block_lengths` (key blocks), or
     (batch, key blocks), how many keys at the front of each block are real. An entry out of range is ignored, and a
     repeated one counts once. A query with no key gets zeros, and a log-sum-exp of -inf.
+
+    Example:
+        >>> out = sc.block_sparse_attention(query, key, value, **sc.to_pattern(block_map))
     """
     scale, is_causal, block_size = python_numbers((scale, is_causal, block_size))
     if (columns := getattr(index, "key_blocks", None)) is not None:
@@ -94,6 +110,7 @@ def _listed(
     is_causal: bool,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
+    private.require("attention")
     settings = parse(concrete({"preset": Sla.name, "min_tokens": 0, **options}))
     if torch.is_autocast_enabled(q.device.type):
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
@@ -123,10 +140,13 @@ def _checked_integers(name: str, x: Tensor, shape: tuple[int, ...], q: Tensor) -
 
 
 def to_pattern(blocks: BlockMask | Tensor, block_size: tuple[int, int] = (128, 128)) -> dict[str, Any]:
-    """The `index`, `counts` and `block_size` arguments of `block_sparse_attention`.
+    """Returns the `index`, `counts` and `block_size` arguments of `block_sparse_attention`.
 
     `blocks` is a boolean map (batch, heads, query blocks, key blocks), or a FlexAttention `BlockMask`. A BlockMask
     brings its own block size, and its partial blocks are taken whole: its `mask_mod` is not applied inside them.
+
+    Example:
+        >>> pattern = sc.to_pattern(torch.eye(8, dtype=torch.bool), block_size=(64, 64))
     """
     if isinstance(blocks, BlockMask):
         if blocks.mask_mod is not noop_mask and blocks.kv_num_blocks.any():

@@ -26,7 +26,13 @@ def h3_attention(
     scale: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Preset "h3" with its sticky bonus. Returns the output, and the `history` for this layer's next step."""
+    """Runs the preset "h3" with its sticky bonus. Returns the output, and the `history` for this layer's next step.
+
+    Its options are `keep`, `protect`, `references`, `ref_keep`, `sticky_from`, `block_size` and `precision`.
+
+    Example:
+        >>> out, history = sc.h3_attention(query, key, value, history, keep=0.1)  # history starts as None
+    """
     return _h3(query, key, value, history, python_numbers(scale), **with_preset(H3.name, python_numbers(options)))
 
 
@@ -39,7 +45,13 @@ def veda_attention(
     scale: float | None = None,
     **options: Any,
 ) -> Tensor:
-    """Preset "veda" with a predictor's `scores` (batch, heads, tiles, tiles), over the tiles of all spans in order."""
+    """Runs the preset "veda" on a predictor's `scores` (batch, heads, tiles, tiles), for all spans' tiles in order.
+
+    Its options are `keep`, `grid` and `grid_start` or `spans`, `ref_keep`, `protect` and `precision`.
+
+    Example:
+        >>> out = sc.veda_attention(query, key, value, scores, grid=(21, 30, 52), keep=0.125)
+    """
     scores = None if scores is None else scores.detach()
     scale, options = python_numbers((scale, options))
     return _attend(query, key, value, scores, scale, **with_preset(Veda.name, options))[0]

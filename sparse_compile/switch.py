@@ -113,6 +113,7 @@ def models_of(model_or_pipe: Any) -> list[nn.Module]:
 
 def _enable(target: Target, options: dict[str, Any], compiles: bool) -> Target:
     """Checks every argument before it changes any model."""
+    private.require("attention", "checkpoints", "enable", *["compile"] * compiles)
     found, is_pipeline = models_of(target), not isinstance(target, nn.Module)
     schedule = {key: options.pop(key) for key in _OF_PIPELINES if key in options}
     if schedule and not is_pipeline:

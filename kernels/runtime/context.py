@@ -76,7 +76,7 @@ class Context(NamedTuple):
     def verdict(self, module: str) -> tuple[str, Reason | None]:
         """Returns the whole path of `module`, which is as much as a graph knew, and why attention there is dense."""
         module, reason = self.moved.get(module, (module, None)) if self.moved else (module, None)
-        path = f"{self.module}.{module}" if self.module and module else self.module or module
+        path = module[1:] if module.startswith(".") else ".".join(filter(None, (self.module, module)))
         reason = reason or (self.selection(path) if self.selection else None)
         return path, reason or (self.step.reason if self.step else None)
 
@@ -118,6 +118,7 @@ def keep_for_backward() -> None:
     A reentrant checkpoint is such a Function, and so is a compiled graph, which may recompute. Every change of the
     context and every attention call comes here first, so the context is still the one that the Function started in.
     """
+    private.require("attention")
     for function in private.running_functions():
         if private.is_differentiated(function):
             then = _for_recomputation()._replace(trains=True)
@@ -133,10 +134,12 @@ def _for_recomputation() -> Context:
 
 @contextlib.contextmanager
 def _resumed(then: Context, catches: bool) -> Iterator[None]:
-    observers = _joined(then.observers, current().observers)
-    with updated(**then._replace(observers=observers)._asdict()):
+    token = _current.set(then._replace(observers=_joined(then.observers, current().observers)))
+    try:
         with then.layer.catching(then.layout) if then.layer and catches else contextlib.nullcontext():
             yield
+    finally:
+        _current.reset(token)
 
 
 def _joined(first: tuple[Observer, ...], second: tuple[Observer, ...]) -> tuple[Observer, ...]:
@@ -162,4 +165,11 @@ def _recomputing_here(recompute: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _notice_checkpoint() -> None:
+    """Its attention may run on another thread, from which `keep_for_backward` would not find it."""
+    if current() != Context():
+        keep_for_backward()
+
+
 private.wrap_recomputations(_recomputing_here)  # those of checkpoints that are not reentrant
+private.before_reentrant_checkpoints(_notice_checkpoint)

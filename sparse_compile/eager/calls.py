@@ -27,7 +27,7 @@ class Place(NamedTuple):
     """The part of the context that shapes a graph, in values that a graph can hold."""
 
     settings: str
-    module: str = ""  # below the innermost module that runs eagerly
+    module: str = ""  # below the innermost module that runs eagerly, or after a dot the whole path
     reason: str = ""  # why all attention here stays dense, as `Reason.stored` gives it
     tokens: int = 0  # of the sequence that has the grid
     grid: tuple[int, ...] = ()

@@ -20,6 +20,8 @@ _OWN_BACKWARD = OwnBackward().stored()
 class Catcher(TorchFunctionMode):
     """It belongs to one thread. An eager module points it at itself, and a traced one stacks another on it."""
 
+    is_in_subgraph = False
+
     def __init__(self, place: Place, functions: int = 0) -> None:
         """`functions` counts the autograd.Functions around the module, whose backward passes run it again."""
         super().__init__()
@@ -33,6 +35,10 @@ class Catcher(TorchFunctionMode):
         # The pass sees more than one call can: the parts of a mask, and repeated heads.
         if name and not (self.place.is_for_the_pass and not self.place.reason and not self.place.grid):
             return enabled_attention(name, args, kwargs, *self._place(self.had_grad and not torch.is_grad_enabled()))
+        if func is torch.ops.higher_order.tag_activation_checkpoint:  # a mode is off while it runs a call
+            return func(self._caught(args[0]), *args[1:], **kwargs)
+        if func is torch.ops.higher_order.cond:
+            return func(args[0], self._caught(args[1]), self._caught(args[2]), *args[3:], **kwargs)
         # torch 2.11 cannot trace this one method from inside a mode.
         return (torch.unflatten if func is torch.Tensor.unflatten else func)(*args, **kwargs)
 
@@ -41,6 +47,17 @@ class Catcher(TorchFunctionMode):
         if context.current().is_decided or (private.is_op(func) and private.is_inside_compiled_graph()):
             return func(*args, **kwargs)  # what a graph has left dense was decided when it was traced
         return enabled_attention(name, args, kwargs, *self._place(self._has_own_backward()))
+
+    def _caught(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: Catcher(self.place).run_in_subgraph(body, args, kwargs)
+
+    def run_in_subgraph(self, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Takes the place of `with`, which Dynamo refuses in a subgraph as a side effect, though it leaves none."""
+        self.is_in_subgraph = True
+        private.allowing_side_effects(self.__enter__)
+        result = body(*args, **kwargs)
+        private.allowing_side_effects(self.__exit__, None, None, None)
+        return result
 
     def _has_own_backward(self) -> bool:
         if not (running := private.running_functions()):  # one with `setup_context` shows no `ctx`

@@ -112,9 +112,14 @@ def _call_as(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any
     if torch.compiler.is_dynamo_compiling():
         outer = private.function_mode(Catcher)
         above = Place("") if outer is None else outer.place
-        path = above.module if is_method else f"{above.module}.{layer.name}" if above.module else layer.name
+        if is_method and (above.settings, above.reason) == (layer.settings, layer.reason):
+            return call(module, *args, **kwargs)
+        path = f".{layer.path}" if is_method else f"{above.module}.{layer.name}" if above.module else layer.name
         is_for_the_pass = above.is_for_the_pass and above.settings == layer.settings
-        with Catcher(Place(layer.settings, path, layer.reason, above.tokens, above.grid, is_for_the_pass)):
+        catcher = Catcher(Place(layer.settings, path, layer.reason, above.tokens, above.grid, is_for_the_pass))
+        if outer is not None and outer.is_in_subgraph:
+            return catcher.run_in_subgraph(call, (module, *args), kwargs)
+        with catcher:
             return call(module, *args, **kwargs)
     stack = _enter(layer, module, args, kwargs, is_method)
     try:

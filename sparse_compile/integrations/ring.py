@@ -12,17 +12,24 @@ import torch
 from torch import Tensor
 
 from sparse_compile.kernels import private
+from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.spec.shapes import with_rank
 
 
 def prepare() -> None:
-    """Has the default backend call a fused op where it would raise. No call that worked before is changed."""
+    """Has the default backend call a fused op where it would raise, in models that run under us."""
     dispatch: Any = sys.modules.get("diffusers.models.attention_dispatch")
     native: Any = getattr(dispatch, "_native_attention_forward_op", None)
     if native is not None and not isinstance(native, functools.partial):
         dispatch._native_attention_forward_op = functools.partial(
             _forward, native, dispatch._cudnn_attention_forward_op
         )
+
+
+@torch.compiler.assume_constant_result
+def _is_ours() -> bool:
+    now = context.current()
+    return bool(now.layer or now.override or now.observers) or private.running_backend() == "sparse_attn"
 
 
 def _forward(
@@ -41,7 +48,8 @@ def _forward(
     **rest: Any,
 ) -> Any:
     """Tensors are (batch, tokens, heads, dim). In training it still raises: the backward pass would not be a ring's."""
-    if not return_lse or dropout_p or is_causal or q.requires_grad or k.requires_grad or v.requires_grad:
+    trains = q.requires_grad or k.requires_grad or v.requires_grad
+    if not return_lse or dropout_p or is_causal or trains or not _is_ours():
         return native(ctx, q, k, v, mask, dropout_p, is_causal, scale, enable_gqa, return_lse, **rest)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=v.dtype).masked_fill(~mask, -torch.inf)

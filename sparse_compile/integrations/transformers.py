@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from sparse_compile.eager.modules import Layer, layer_of, put
+from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import parse
 
 NAME = "sparse_attn"
@@ -104,6 +105,7 @@ def _install(module: nn.Module, asked: Asked, path: str = "", is_ours: bool | No
     if is_ours is not None and (layer is None or not layer.is_part) and path:
         attends = "attention" in name or "attn" in name or hasattr(module, "is_causal")
         if (layer is None and is_ours and attends) or (layer and layer.host is None):
+            private.require("attention", "checkpoints", "enable")
             put(module, Layer(path, "", _DEFAULTS) if is_ours else None)
     for key, child in module.named_children():
         _install(child, asked, f"{path}.{key}".lstrip("."), is_ours)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from sparse_compile.callers import calling_modules
 from sparse_compile.idle import NothingRewrittenWarning
+from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import method_of
 from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.runtime.carried import Slot, Store
@@ -79,8 +80,7 @@ class Generation:
         self.index, self.reuses, self._has_reported = 0, True, False
         self._counts: dict[Hashable, int] = {}  # of the calls that one layer's name stood for, in earlier runs
         if not self.sparse and starts and ends:
-            why = f"every step of this generation of {total} is a dense step. {DenseStep.remedy}"
-            warnings.warn(f"sparse_attn left all attention dense: {why}.", NothingRewrittenWarning, stacklevel=3)
+            warn_of_only_dense_steps(total)
 
     def step_at(self, sigma: float) -> int:
         """The step whose levels bracket `sigma`. One that is a step's own, but for rounding, belongs to that step."""
@@ -217,6 +217,7 @@ class Steps:
         dense_last_steps: float = 0,
         refresh_steps: int = 4,
     ) -> None:
+        private.require("attention", "checkpoints")
         self._schedule = Schedule(dense_steps, dense_last_steps, refresh_steps)
         self._generation = Generation(self._schedule, total, sigmas)
         self._runs: collections.Counter[int] = collections.Counter()
@@ -232,6 +233,11 @@ class Steps:
             yield
         self._runs[index] += 1
         generation.count_run(index == generation.total - 1, self._runs[index], self._runs[index - 1])
+
+
+def warn_of_only_dense_steps(total: int) -> None:
+    why = f"every step of this generation of {total} is a dense step. {DenseStep.remedy}"
+    warnings.warn(f"sparse_attn left all attention dense: {why}.", NothingRewrittenWarning, stacklevel=2)
 
 
 def warn_of_no_reuse(why: str) -> None:

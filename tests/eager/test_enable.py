@@ -204,6 +204,7 @@ def test_our_own_function_keeps_its_options(device):
     assert not call.sparse and "1000" in call.reason
 
 
+@pytest.mark.dense
 def test_it_says_once_why_nothing_went_sparse(net):
     model, x = net
     with pytest.warns(NothingRewrittenWarning, match="600 queries are fewer") as caught:

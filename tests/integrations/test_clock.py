@@ -1,15 +1,22 @@
 """Following every kind of diffusers loop. `enable` and `compile_pipeline` share the clock, and `enable` is quicker."""
 
+import contextlib
 import copy
+import functools
+import gc
 import logging
 import threading
 import types
+import warnings
+import weakref
 
 import pytest
 import torch
 from models import skip_inductor
+from torch.utils.checkpoint import checkpoint
 
 import sparse_compile as sc
+from sparse_compile.idle import NothingRewrittenWarning
 from sparse_compile.integrations.diffusers.timesteps import read_loop
 from sparse_compile.kernels.runtime import context
 from sparse_compile.schedule.sigmas import strictness
@@ -182,6 +189,78 @@ def test_a_loop_of_ones_own_around_the_pipelines_parts():
             pipe.transformer(x, t[None], TEXT)
     assert [(call.step, call.sparse) for call in log.calls[::2]] == [(0, False), (1, True), (2, False), (7, True)]
     assert context.current().step is None
+
+
+class Distilled(diffusers.DiffusionPipeline):
+    """It visits levels of its own, once for each chunk of a video."""
+
+    def __init__(self, transformer, scheduler):
+        self.register_modules(transformer=transformer, scheduler=scheduler)
+
+    @torch.no_grad()
+    def __call__(self, chunks=1, steps=None, sizes=(16, 16, 16)):
+        with sc.record() as log:
+            for index, level in list(enumerate((1000, 757, 522))) * chunks:
+                with steps.step(index) if steps else contextlib.nullcontext():
+                    self.transformer(torch.randn(1, 16, 2, sizes[index], 16), torch.tensor([level]), TEXT)
+        return "".join("s" if call.sparse else "D" for call in log.calls[::2])
+
+
+@pytest.mark.parametrize("scheduler", ["none", "as trained", "left over"])
+def test_a_pipeline_that_picks_its_own_timesteps(scheduler):
+    pipe = Distilled(
+        pipeline().transformer, None if scheduler == "none" else diffusers.FlowMatchEulerDiscreteScheduler()
+    )
+    if scheduler == "left over":
+        pipe.scheduler.set_timesteps(50)
+    sc.enable(pipe, **SPARSE)
+    assert [pipe(), pipe(), pipe(chunks=2)] == ["Dss", "Dss", "DssDss"]
+    assert pipe(steps=sc.Steps(3, dense_steps=0, dense_last_steps=1)) == "ssD"
+
+
+def test_a_share_of_steps_that_nothing_counts_is_a_warning():
+    pipe = sc.enable(Distilled(pipeline().transformer, None), dense_steps=0.5, **SPARSE)
+    with pytest.warns(UserWarning, match="picks its own timesteps"):
+        assert pipe() == "Dss"
+
+
+def test_all_dense_is_said_only_when_it_is_true():
+    pipe = Distilled(pipeline().transformer, None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", NothingRewrittenWarning)
+        assert sc.enable(pipe, **SPARSE)(sizes=(4, 4, 16)) == "DDs"
+    with pytest.warns(NothingRewrittenWarning, match="32 queries are fewer"):
+        sc.enable(pipe, **SPARSE)(sizes=(4, 4, 4))
+    with pytest.warns(NothingRewrittenWarning, match="every step.*'dense_steps'"):
+        assert pattern(sc.enable(pipeline(), **SPARSE), 1) == "D"
+    with pytest.warns(NothingRewrittenWarning, match="every step"):
+        assert sc.enable(pipe, dense_steps=3, **SPARSE)() == "DDD"
+
+
+@pytest.mark.parametrize("way", [sc.enable, sc.compile_pipeline])
+def test_the_model_keeps_no_pipeline_alive(way, monkeypatch):
+    skip_inductor(monkeypatch)
+    pipe = way(pipeline(), **SPARSE)
+    generate(pipe, 2)
+    model, parts = pipe.transformer, [weakref.ref(x) for x in (pipe, pipe.vae, pipe.scheduler)]
+    del pipe
+    gc.collect()
+    assert [part() for part in parts] == [None] * 3 and vars(model)["_sparse_attn"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_model_keeps_its_step(reentrant):
+    def gradient(call):
+        pipe.scheduler.set_timesteps(3)
+        x = first = start.clone().requires_grad_()
+        for t in pipe.scheduler.timesteps:
+            x = pipe.scheduler.step(call(lambda x, t=t: pipe.transformer(x, t[None], TEXT)[0], x), t, x)[0]
+        x.square().sum().backward()
+        return first.grad
+
+    pipe, start = sc.enable(pipeline(), **SPARSE), torch.randn(1, 16, 2, 16, 16)
+    want = gradient(lambda run, x: run(x))
+    torch.testing.assert_close(gradient(functools.partial(checkpoint, use_reentrant=reentrant)), want)
 
 
 def test_one_line_for_each_generation(caplog):

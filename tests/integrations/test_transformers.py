@@ -1,5 +1,7 @@
 """Language models: `generate`, prompts in chunks, and `attn_implementation="sparse_attn"`."""
 
+import pickle
+import re
 import subprocess
 import sys
 
@@ -73,6 +75,73 @@ def test_the_implementation_takes_padding_and_the_options_of_enable(device, monk
     assert torch.equal(got, sc.enable(other, min_tokens=512)(ids, mask).logits)
     sc.enable(model, min_tokens=512, dense_layers=[0])
     assert [call.module for call in generate(model, ids)[1] if call.sparse] == LAYERS[1:]
+
+
+SMALL = dict(vocab_size=100, hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2)
+SMALL |= dict(num_key_value_heads=2, head_dim=16, initializer_range=0.2, pad_token_id=0)
+KINDS = """
+    llama mistral qwen2 qwen3 gemma gemma2 gemma3_text gemma4_text phi phi3 olmo2 cohere starcoder2 stablelm gpt2
+    gpt_neox gpt_bigcode opt bert roberta distilbert electra albert modernbert esm bloom xglm mpnet
+    gpt_neox_japanese deberta mpt gpt_oss granite smollm3""".split()
+
+
+def small(kind, implementation):
+    torch.manual_seed(0)
+    more = (
+        {"num_kv_shared_layers": 0, "vocab_size_per_layer_input": 100, "global_head_dim": 16}
+        if kind == "gemma4_text"
+        else {}
+    )
+    config = transformers.AutoConfig.for_model(kind, **SMALL | more)
+    return transformers.AutoModel.from_config(config, attn_implementation=implementation).eval()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_the_implementation_is_sdpa_or_is_refused_as_sdpa_is(kind, monkeypatch):
+    monkeypatch.setattr(implementation, "_DEFAULTS", parse({"min_tokens": 0, "keep": 1.0}).encode())
+    try:
+        plain = small(kind, "sdpa")
+    except ValueError as refusal:
+        with pytest.raises(ValueError, match=re.escape(str(refusal))):
+            small(kind, "sparse_attn")
+        return
+    model, ids = small(kind, "sparse_attn"), torch.randint(3, 100, (2, 24))
+    for mask in (None, (torch.arange(24) < torch.tensor([[24], [17]])).long()):
+        with sc.record() as log:
+            got, want = (x(input_ids=ids, attention_mask=mask)[0][:, :17] for x in (model, plain))
+        assert [call.sparse for call in log.calls] == [True] * 2
+        assert_close(got, want, 1e-4)
+
+
+@torch.no_grad()
+def test_the_implementation_is_chosen_by_part_and_can_be_changed():
+    def paths():
+        with sc.record() as log:
+            model(torch.randint(100, (1, 8)), torch.randn(1, 3, 8, 8))
+        return {call.module.split(".")[0] for call in log.calls}
+
+    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    config = transformers.CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 8, "patch_size": 4})
+    choice = {"vision_config": "sparse_attn", "text_config": "sdpa"}
+    model = transformers.AutoModel.from_config(config, attn_implementation=choice)
+    assert paths() == {"vision_model"}
+    for name, want in (("sparse_attn", {"vision_model", "text_model"}), ("sdpa", set())):
+        model.set_attn_implementation(name)
+        assert paths() == want
+
+
+@torch.no_grad()
+def test_a_saved_model_loads_with_the_implementation_and_so_does_a_pickle_that_names_it(tmp_path):
+    model, ids = small("llama", "sdpa"), torch.randint(3, 100, (1, 24))
+    want = model(ids)[0]
+    model.save_pretrained(tmp_path)
+    model.config._attn_implementation = "sparse_attn"  # as release 0.1 left it
+    loaded = transformers.AutoModel.from_pretrained(tmp_path, attn_implementation="sparse_attn")
+    for other in (loaded, pickle.loads(pickle.dumps(model))):
+        with sc.record() as log:
+            assert torch.equal(other(ids)[0], want)
+        assert [call.module for call in log.calls] == ["layers.0.self_attn", "layers.1.self_attn"]
 
 
 def test_the_implementation_is_registered_without_importing_transformers():

@@ -14,7 +14,7 @@ from sparse_compile.callers import Invocation, calling_pipeline
 from sparse_compile.integrations.diffusers.timesteps import Loop, read_loop
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime import context
-from sparse_compile.schedule.steps import Generation, Run, Schedule, warn_of_no_reuse
+from sparse_compile.schedule.steps import Generation, Run, Schedule, warn_of_no_reuse, warn_of_only_dense_steps
 
 MOST_OWN_STEPS = 1000  # of a pipeline that picks its own timesteps, and does not say how many
 MOST_BRANCHES = 16  # of one step that are told apart; a transformer called again and again would pile up their state
@@ -40,6 +40,7 @@ class Clock:
         step = now.step or (self.trained.get(_values(timestep)) if now.is_recomputing else None)
         manager: contextlib.AbstractContextManager[Any]
         if isinstance(step, Run):  # of `Steps`, or of the forward pass
+            step.carries &= not now.is_recomputing
             manager = step.again()
         elif not now.is_recomputing and (found := self._follow(call, timestep)):
             manager = found.run()
@@ -47,18 +48,21 @@ class Clock:
             manager = self._outside_any_loop().run(0)
         with manager as run:
             yield
-        if step is None and (torch.is_grad_enabled() or private.is_inside_function()) and not run.carries:
+        may_train = torch.is_grad_enabled() or private.is_inside_function()
+        if step is None and may_train and (run.reason or not run.carries):
             self.trained = dict([*self.trained.items(), (_values(timestep), run)][-MOST_OWN_STEPS:])
 
     def _follow(self, call: Invocation | None, timestep: Tensor | None) -> "_Pass | None":
         pipe = call.pipe if call else self.pipe()
-        if call and not _is_set(pipe):
+        if call and (not _is_set(pipe) or call in self.passes):
             return self._follow_own_timesteps(call, timestep)
         if not _has_timesteps(pipe):
             return None
         now = self.passes.get(pipe.scheduler)
         # Each generation sets new timesteps, even after an interrupt, or else is a new call that counts no steps.
         if now and now.timesteps is pipe.scheduler.timesteps and now.goes_on_in(call):
+            if call and now.starts_over(timestep):
+                return self._follow_own_timesteps(call, timestep)
             if now.move(pipe, timestep, bool(call)):
                 return now
             if not call:  # they are left over from a generation
@@ -70,13 +74,13 @@ class Clock:
         return now if now.move(pipe, timestep, bool(call)) else None
 
     def _follow_own_timesteps(self, call: Invocation, timestep: Tensor | None) -> "_Pass | None":
-        """A distilled pipeline visits a few levels of its own. Each new one is a step, and a higher one starts over."""
+        """A distilled pipeline visits a few levels of its own. Each new one is a step, and the first starts over."""
         if timestep is None:
             return None
         now = self.passes.get(call)
-        if now is None or max(_values(timestep)) > max(now.mark) or not now.move(None, timestep, False):
+        if now is None or now.starts_over(timestep) or not now.move(None, timestep, False):
             if now:
-                now.generation.finish()
+                now.finish()
             total, schedule = getattr(call.pipe, "num_timesteps", None), self.schedule
             if not total:
                 total, schedule = MOST_OWN_STEPS, _without_an_end(schedule)
@@ -103,13 +107,29 @@ class _Pass:
         self.loop, self.timesteps, self.call = loop, timesteps, call and weakref.ref(call)
         self.generation = Generation(schedule, loop.steps[-1] + 1, loop.sigmas, flow=loop.flow)
         if call:
-            call.at_end.add(self.generation.finish)
+            call.at_end.add(self.finish)
         self.place = -1  # the turn of the pipeline's loop
         self.runs = self.runs_before = 0  # of a model in this turn, and in the one before
-        self.mark: Any = None
+        self.mark: Any = None  # tells one turn from the next
+        self.first: Any = None  # the mark of the first turn
+
+    def finish(self) -> None:
+        """Only now is it known how many steps a pipeline with timesteps of its own has run."""
+        generation = self.generation
+        generation.finish()
+        if self.timesteps is None and generation.sparse and generation.index < generation.sparse.start:
+            warn_of_only_dense_steps(generation.index + 1)
 
     def goes_on_in(self, call: Invocation | None) -> bool:
         return call is None or self.mark is _STEPPED or bool(self.call and self.call() is call)
+
+    def starts_over(self, timestep: Tensor | None) -> bool:
+        """Says whether a loop that never steps its scheduler has started over, as for the next chunk of a video."""
+        return (
+            isinstance(self.mark, tuple)
+            and isinstance(self.first, tuple)
+            and self.mark != self.first == _values(timestep)
+        )
 
     def move(self, pipe: Any, timestep: Tensor | None, is_calling: bool) -> bool:
         """Moves to the turn that is running. Returns False where that is no part of this pass."""
@@ -128,6 +148,7 @@ class _Pass:
         if not max(0, self.place) <= place < len(self.loop.steps):
             return False
         if place != self.place:
+            self.first = self.mark if self.place < 0 else self.first
             self.place, self.runs, self.runs_before = place, 0, self.runs
         return True
 
