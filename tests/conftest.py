@@ -12,7 +12,9 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-from sparse_compile.kernels.runtime import dispatch, replay
+from sparse_compile.kernels.runtime import context, dispatch, replay
+from sparse_compile.kernels.runtime.observers import Log, Observer
+from sparse_compile.kernels.spec import reasons
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +68,36 @@ def fast_path(request):
 def device(request):
     """Each device, with the path left to the library."""
     return request.param
+
+
+class Unseen(Observer):
+    """Collects the calls that stayed dense by accident: the test neither asked for that nor recorded it."""
+
+    ASKED = (reasons.DenseStep, reasons.DenseLayer, reasons.Excluded, reasons.NotIncluded, reasons.Disabled)
+
+    def __init__(self):
+        self.dense, self.has_sparse = [], False
+
+    def add(self, call, figures=None):
+        self.has_sparse |= call.sparse
+        is_recorded = any(isinstance(observer, Log) for observer in context.current().observers)
+        if not (call.sparse or is_recorded or isinstance(call.reason, (*self.ASKED, reasons.Baseline, reasons.Empty))):
+            self.dense.append(call)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Dense attention passes any comparison with dense attention, so a test of the kernels must not get it unawares.
+
+    A test may have short calls beside sparse ones, as models do. One that is about dense calls is marked `dense`.
+    """
+    if not {"path", "fast_path", "device"} & set(item.fixturenames) or item.get_closest_marker("dense"):
+        return (yield)
+    with context.observed_by(unseen := Unseen()):
+        result = yield
+    if found := {call.reason for call in unseen.dense if not (call.is_short and unseen.has_sparse)}:
+        pytest.fail(f"attention stayed dense: {'; '.join(found)}")
+    return result
 
 
 @pytest.fixture(autouse=True)
