@@ -176,7 +176,7 @@ def _request(
     grid: Sequence[int] | None,
     prior: Tensor | None = None,
 ) -> Request:
-    """The call in the form that the kernels take."""
+    """Returns the call in the form that the kernels take."""
     private.require("attention")
     settings = _settings(text, grid)
     check_tensors(q, k, v)

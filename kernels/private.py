@@ -123,7 +123,7 @@ def is_op(op: Any) -> bool:
 
 
 def op_name(op: Any) -> str:
-    """Such as "aten::add", and empty for a callable that is no op."""
+    """Returns a name such as "aten::add", and empty for a callable that is no op."""
     return getattr(op, "overloadpacket", op)._qualified_op_name if is_op(op) else ""
 
 
@@ -132,7 +132,7 @@ def schema(op: Any) -> Any:
 
 
 def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every argument of a call by its name, with the defaults filled in."""
+    """Returns every argument of a call by its name, with the defaults filled in."""
     parameters = schema(op).arguments
     return (
         {x.name: x.default_value for x in parameters} | {x.name: arg for x, arg in zip(parameters, args)} | {**kwargs}
@@ -147,12 +147,15 @@ def new_fake_mode() -> Any:
 
 
 def storage_of(x: Tensor) -> int:
-    """Equal for tensors that share memory, fake ones too."""
+    """Returns a number that is equal for tensors that share memory, fake ones too."""
     return x.untyped_storage()._cdata
 
 
 def example_of(x: Any) -> Any:
-    """A symbolic number's value today, with no guard. What is computed from data has none, and gets a likely one."""
+    """Returns a symbolic number's value today, with no guard.
+
+    What is computed from data has none, and gets a likely one.
+    """
     if not isinstance(x, (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return x
     if x.node.hint is not None:
@@ -175,7 +178,7 @@ def cpu_flash_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: fl
 
 
 def is_transforming() -> bool:
-    """Whether a torch.func transform or forward-mode differentiation is active."""
+    """Says whether a torch.func transform or forward-mode differentiation is active."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
@@ -327,7 +330,7 @@ def is_tracing() -> bool:
 
 
 def compiled_call(module: torch.nn.Module) -> Any:
-    """What `Module.compile` put in place of the module's call, or None."""
+    """Returns what `Module.compile` put in place of the module's call, or None."""
     return module._compiled_call_impl
 
 
@@ -336,7 +339,7 @@ def set_compiled_call(module: torch.nn.Module, call: Any) -> None:
 
 
 def unwrapped(model: Any) -> Any:
-    """The module inside what `torch.compile(module)` returned, or `model` itself."""
+    """Returns the module inside what `torch.compile(module)` returned, or `model` itself."""
     return getattr(model, "_orig_mod", model)
 
 
@@ -353,7 +356,7 @@ def register_backend(backend: Callable[..., Any]) -> None:
 
 
 def compile_fx() -> Any:
-    """Inductor's module with `compile_fx` and `compile_fx_inner`."""
+    """Returns inductor's module with `compile_fx` and `compile_fx_inner`."""
     from torch._inductor import compile_fx
 
     return compile_fx
@@ -385,7 +388,10 @@ class RunningCompile(NamedTuple):
 
 
 def running_compile() -> RunningCompile | None:
-    """The innermost. Only the stack shows it: torch.compile gives its backend no hook, and would trace a module's."""
+    """Finds the innermost.
+
+    Only the stack shows it: torch.compile gives its backend no hook, and would trace a module's.
+    """
     frame: Any = sys._getframe()
     modules = []
     while (frame := frame.f_back) and frame.f_code.co_name != "compile_wrapper":
@@ -414,7 +420,7 @@ def running_backend() -> str:
 
 
 def backends_given_to_compile() -> list[str]:
-    """Their names, since Dynamo was last reset."""
+    """Lists their names, since Dynamo was last reset."""
     backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
     return [getattr(backend, "compiler_name", "") for backend in backends.values()]
 
@@ -425,7 +431,7 @@ def _tracer() -> Any:
 
 
 def traced_module(identity: int) -> torch.nn.Module | None:
-    """The module with this `id` in the graph being compiled."""
+    """Returns the module with this `id` in the graph being compiled."""
     variable = (tracer := _tracer()) and tracer.output.side_effects.id_to_variable.get(identity)
     return module if isinstance(module := getattr(variable, "value", None), torch.nn.Module) else None
 
@@ -435,7 +441,7 @@ def ends_at_a_break(graph: torch.fx.GraphModule) -> bool:
 
 
 def is_tracing_after_a_break() -> bool:
-    """Whether the graph being compiled is the rest of a function after a graph break."""
+    """Says whether the graph being compiled is the rest of a function after a graph break."""
     context = torch._guards.TracingContext.try_get()
     return context is not None and any("resume_in" in code.co_name for code in context.traced_code[:1])
 

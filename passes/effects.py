@@ -44,13 +44,13 @@ class Effects:
         return self._effects[node]
 
     def writers(self, node: Node) -> list[Node]:
-        """Every node that may write to this one's memory, in order."""
+        """Returns every node that may write to this one's memory, in order."""
         if node not in self._writers:
             self._explore(node)
         return self._writers[node]
 
     def is_changed(self, tensors: Iterable[Any], start: Node, end: Node) -> bool:
-        """Whether reading any of the tensors at `end` may give something other than at `start`."""
+        """Says whether reading any of the tensors at `end` may give something other than at `start`."""
         nodes = [x for x in tensors if isinstance(x, Node)]
         return self.is_reshaped(nodes, start) or any(_has_between(self.writers(x), start, end) for x in nodes)
 
@@ -59,7 +59,7 @@ class Effects:
         return any((last := self._last_reshaped.get(id(value(x)))) is not None and last > start for x in nodes)
 
     def switches_gradients(self, start: Node, end: Node) -> bool:
-        """Whether a `no_grad` block, or the like, begins or ends between the two."""
+        """Says whether a `no_grad` block, or the like, begins or ends between the two."""
         return _has_between(self._grad_switches, start, end)
 
     @functools.cached_property
@@ -156,7 +156,7 @@ def _run(node: Node) -> Effect:
 
 
 def _stand_in(x: Any) -> Any:
-    """With today's sizes, so that running a node again can add no guard."""
+    """Makes a stand-in with today's sizes, so that running a node again can add no guard."""
     if not isinstance(x, Tensor):
         return private.example_of(x)
     if not x.dim() and (known := getattr(x, "constant", None)) is not None:  # it may be read as a number

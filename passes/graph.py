@@ -30,12 +30,12 @@ def raw_name(node: Node) -> str:
 
 
 def home(node: Node) -> str:
-    """The package that a node's function is from. Tensor's methods name none."""
+    """Returns the package that a node's function is from. Tensor's methods name none."""
     return (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
 
 
 def name(node: Any) -> str:
-    """The operation's name without its spelling: `a & b`, `a.__and__(b)` and `aten.__and__` are all "and"."""
+    """Returns the operation's name without its spelling: `a & b`, `a.__and__(b)` and `aten.__and__` are all "and"."""
     return raw_name(node).strip("_") if isinstance(node, Node) else ""
 
 
@@ -44,7 +44,7 @@ def argument(node: Node, position: int, keyword: str, default: Any = None) -> An
 
 
 def value(x: Any) -> Any:
-    """The fake values of a node, or of the nodes in a container."""
+    """Returns the fake values of a node, or of the nodes in a container."""
     return map_arg(x, lambda node: node.meta.get("example_value", node.meta.get("val")))
 
 
@@ -54,17 +54,20 @@ def constant(x: Any) -> Any:
 
 
 def may_train(node: Node) -> bool:
-    """Of a tensor. Only Dynamo guards on that: an exported program runs with gradients or without."""
+    """Says whether a tensor may need a gradient.
+
+    Only Dynamo guards on that: an exported program runs with gradients or without.
+    """
     return value(node).requires_grad or "example_value" not in node.meta
 
 
 def readers(node: Node) -> list[Node]:
-    """The users of a node that look at its numbers, not only at its shape and type."""
+    """Returns the users of a node that look at its numbers, not only at its shape and type."""
     return [user for user in node.users if name(user) not in ("size", "sym_size", "assert_tensor_metadata")]
 
 
 def ancestors(node: Node, through: Callable[[Node], bool]) -> Iterator[Node]:
-    """The node, then what it is computed from, nearest first and within `REACH`."""
+    """Returns the node, then what it is computed from, nearest first and within `REACH`."""
     return _around(node, lambda x: x.all_input_nodes if through(x) else ())
 
 
@@ -113,7 +116,7 @@ def inline(function: Callable[..., Any], arguments: Any, before: Node) -> tuple[
 
 @contextlib.contextmanager
 def tentatively(before: Node) -> Iterator[None]:
-    """What the block inserts in front of the node is taken out again, unless the block replaces that node."""
+    """Takes out again what the block inserts in front of the node, unless the block replaces that node."""
     last = before.prev
     try:
         yield
@@ -123,7 +126,10 @@ def tentatively(before: Node) -> Iterator[None]:
 
 
 def laid_out_like(node: Node, model: Node, before: Node | None = None) -> Node:
-    """`node` with the strides of `model`, which later views were traced against. It copies only if they differ."""
+    """Returns `node` with the strides of `model`, which later views were traced against.
+
+    It copies only if they differ.
+    """
     x, wanted = value((node, model))
     if all(same(x.shape[dim], 1) or same(x.stride(dim), wanted.stride(dim)) for dim in range(x.dim())):
         return node
@@ -148,5 +154,5 @@ def erase_unused(nodes: Iterable[Node]) -> None:
 
 
 def item_users(node: Node) -> list[tuple[int, Node]]:
-    """For a node that returns a tuple: the nodes that pick its items."""
+    """Lists the nodes that pick the items of a node's tuple."""
     return [(user.args[1], user) for user in node.users if user.target is operator.getitem]  # type: ignore[misc]

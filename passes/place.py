@@ -30,14 +30,14 @@ class Place:
         self._outermost: dict[int, dict[int, str]] = {}
 
     def path(self, node: Node) -> str:
-        """Of the innermost module that the node is in."""
+        """Returns the path of the innermost module that the node is in."""
         stack = [(_identity(key), _spelled(path)) for key, (path, _) in node.meta.get("nn_module_stack", {}).items()]
         known = self._paths_from_root if self.root is not None or not stack else self._paths_from(*stack[0])
         found = next((known[key] for key, _ in reversed(stack) if key in known), None)
         return joined(self.prefix, stack[-1][1] if stack else "") if found is None else found
 
     def known_paths(self, graph: GraphModule) -> set[str]:
-        """Of the compiled module's parts, or else of the modules that the graph calls and of theirs."""
+        """Lists the compiled module's parts, or else the modules that the graph calls and their parts."""
         if self.root is not None:
             return set(self._paths_from_root.values())
         graphs = [x.graph for x in graph.modules() if isinstance(x, GraphModule)]
@@ -46,7 +46,7 @@ class Place:
 
     @functools.cached_property
     def twins(self) -> list[str]:
-        """The paths of the modules that Dynamo may run this same graph in."""
+        """Returns the paths of the modules that Dynamo may run this same graph in."""
         if self.root is None or not self.prefix:
             return [self.prefix]
         kind = type(self.root.get_submodule(self.prefix))
@@ -57,7 +57,7 @@ class Place:
         return {} if self.root is None else _listing(self.root)
 
     def _paths_from(self, identity: int, path: str) -> dict[int, str]:
-        """For a compiled function, whose modules have no common root."""
+        """Lists the paths for a compiled function, whose modules have no common root."""
         if identity not in self._outermost:
             module = private.traced_module(identity)
             self._outermost[identity] = {} if module is None else _listing(module, path)
@@ -69,7 +69,7 @@ def joined(*paths: str) -> str:
 
 
 def moved(path: str, old: str, new: str) -> str:
-    """What a path becomes when a graph from the module at `old` runs in the one at `new`."""
+    """Returns what a path becomes when a graph from the module at `old` runs in the one at `new`."""
     return joined(new, path[len(old) :].lstrip(".")) if not old or f"{path}.".startswith(f"{old}.") else path
 
 
@@ -93,7 +93,7 @@ def _identity(key: str) -> int:
 
 
 def _spelled(path: str) -> str:
-    """A dotted path, from any of Dynamo's and export's spellings."""
+    """Returns a dotted path, from any of Dynamo's and export's spellings."""
     path = re.sub(r"getattr\(|(?<=')\)|\.__dict__|\['_modules'\]|\._modules", "", path)
     path = re.sub(r"^[LG]\['args'\]\[\d+\]|^[LG]\['\w+'\]", "", path)
     path = re.sub(r"\.\w+\.__self__", "", path)  # a hook reaches its module through the bound `forward`

@@ -73,7 +73,7 @@ def replace_attention(
 
 
 def apart_from_later_writes(operands: Any, node: Node, scope: Scope) -> Any:
-    """With a copy for each that is written after `node`. Our backward reads tensors that the model's did not."""
+    """Copies each operand that is written after `node`. Our backward reads tensors that the model's did not."""
 
     def kept(x: Node) -> Node:
         writers = scope.effects.writers(x) if isinstance(value(x), Tensor) else []

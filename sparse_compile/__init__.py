@@ -11,6 +11,7 @@ if not (pathlib.Path(__path__[0]) / "kernels" / "ops.py").exists():
 
 from sparse_compile import backend, nn, sparsevlm
 from sparse_compile.functional import attention, block_sparse_attention, to_pattern
+from sparse_compile.idle import NothingRewrittenWarning
 from sparse_compile.integrations import transformers as _transformers
 from sparse_compile.integrations.checkpoints import load_checkpoint
 from sparse_compile.kernels.runtime.records import record
@@ -24,6 +25,7 @@ backend.register_if_not_installed()
 _transformers.register()
 
 __all__ = [
+    "NothingRewrittenWarning",
     "Steps",
     "attention",
     "block_sparse_attention",

@@ -10,7 +10,7 @@ from torch import nn
 
 
 def calling_modules() -> tuple[nn.Module, ...]:
-    """The modules whose calls are under way outside compiled code, from the innermost."""
+    """Returns the modules whose calls are under way outside compiled code, from the innermost."""
     return tuple(frame.f_locals["self"] for frame in _frames() if frame.f_code is nn.Module.__call__.__code__)
 
 

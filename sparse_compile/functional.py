@@ -130,7 +130,7 @@ def _listed(
 
 
 def _checked_integers(name: str, x: Tensor, shape: tuple[int, ...], q: Tensor) -> Tensor:
-    """`x` expanded to `shape`. Only the batch and the heads may broadcast."""
+    """Returns `x` expanded to `shape`. Only the batch and the heads may broadcast."""
     if x.dtype not in (torch.int16, torch.int32, torch.int64):
         raise ValueError(f"{name} must hold integers (int16, int32 or int64), not {x.dtype}")
     check_broadcast(name, x, shape, q.device)
@@ -161,7 +161,7 @@ def to_pattern(blocks: BlockMask | Tensor, block_size: tuple[int, int] = (128, 1
 
 
 def _in_our_blocks(mask: BlockMask) -> tuple[Tensor, Any]:
-    """Its boolean map and block size, with larger blocks cut to the largest size that divides them."""
+    """Returns its boolean map and block size, with larger blocks cut to the largest size that divides them."""
     if any(size % 64 for size in mask.BLOCK_SIZE):
         raise ValueError(f"the BlockMask's BLOCK_SIZE must be multiples of 64, not {mask.BLOCK_SIZE}")
     blocks, sizes = mask.to_dense().bool(), tuple(math.gcd(size, 128) for size in mask.BLOCK_SIZE)

@@ -71,7 +71,10 @@ def _h3(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, prior: Tensor | None, scale: float | None, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """The output, and what the method saves. The caller chose the method, so it runs at every length and step."""
+    """Returns the output, and what the method saves.
+
+    The caller chose the method, so it runs at every length and step.
+    """
     settings = settings_of(concrete(options) | {"min_tokens": 0}, is_trained=True)
     q, k, v = (x.to(after_autocast(x)) for x in (q, k, v))
     check_tensors(q, k, v)

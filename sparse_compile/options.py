@@ -28,7 +28,7 @@ def parse_options(options: Mapping[str, Any]) -> Options:
 
 
 def plain(given: Any) -> Any:
-    """A copy with Python's numbers and lists for NumPy's and torch's."""
+    """Returns a copy with Python's numbers and lists for NumPy's and torch's."""
     if isinstance(given, Mapping):
         return {key: plain(item) for key, item in given.items()}
     if type(given) in (list, tuple, set):
@@ -37,7 +37,7 @@ def plain(given: Any) -> Any:
 
 
 def with_preset(preset: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """For the functions and layers that serve one preset."""
+    """Adds the preset, for the functions and layers that serve one preset."""
     if options.get("preset") not in (None, preset):
         raise ValueError(f"option 'preset' is always {preset!r} here, not {options['preset']!r}")
     return {**options, "preset": preset}
@@ -57,7 +57,7 @@ def warn_of_unmatched_globs(rewriter: Rewriter, paths: Iterable[str], owner: str
 
 
 def _near_globs(glob: str, paths: list[str]) -> list[str]:
-    """Among the paths themselves, and the globs that name one of them in every layer."""
+    """Searches the paths themselves, and the globs that name one of them in every layer."""
     nested = [path.split(".") for path in paths if "." in path]
     by_name = [f"*.{parts[-1]}" for parts in nested if not parts[-1].isdigit()]
     by_layer = [".".join("*" if part.isdigit() else part for part in parts) for parts in nested]

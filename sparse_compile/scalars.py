@@ -6,7 +6,10 @@ import torch
 
 
 def python_numbers(x: Any) -> Any:
-    """`x`, which may be options or other nested arguments. Dynamo would put a NumPy number in the graph as a tensor."""
+    """Returns `x`, which may be options or other nested arguments.
+
+    Dynamo would put a NumPy number in the graph as a tensor.
+    """
     if x is None or type(x) in (bool, int, float, str):
         return x
     if isinstance(x, dict):

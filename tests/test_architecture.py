@@ -14,12 +14,14 @@ import sparse_compile as sc
 from sparse_compile.kernels.methods import METHODS
 from sparse_compile.kernels.methods.base import Method
 from sparse_compile.kernels.spec.pattern import SKIP
+from sparse_compile.kernels.spec.reasons import Reason
 from sparse_compile.kernels.spec.request import Plan
 
 ROOT = pathlib.Path(__file__).parents[1]
 # From the bottom up.
 LAYERS = ["kernels.private", "kernels.spec", "kernels.primitives", "kernels.attention", "kernels.planning"]
 LAYERS += ["kernels.backends", "kernels.methods", "kernels.runtime", "kernels.ops", "kernels.sdpa", "passes", ""]
+FOLDERS = ["eager", "schedule", "integrations", "reports"]  # of sparse_compile/, likewise
 
 
 def module_name(file):
@@ -60,6 +62,26 @@ def test_imports_run_downward_and_make_no_circle():
     assert "sparse_compile.kernels.ops" in graph["sparse_compile.kernels.sdpa.lower"]
     assert [(name, other) for name in graph for other in graph[name] if layer(other) > layer(name)] == []
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_users_folders_import_downward_too():
+    ranks = {name: FOLDERS.index(name.split(".")[1]) for name in FILES if name.split(".")[1] in FOLDERS}
+    assert set(ranks.values()) == set(range(len(FOLDERS)))
+    assert [(name, other) for name in ranks for other in imports_of(name) if ranks.get(other, 0) > ranks[name]] == []
+
+
+def test_the_manual_has_every_remedy():
+    def plain(text):
+        return re.sub(r"\]\([^)]*\)|[][`'\"]", "", text).lower()
+
+    manual = plain((ROOT / "docs" / "dense.md").read_text(encoding="utf-8"))
+    remedies = {kind.remedy for kind in Reason.types.values()} - {""}
+    assert len(remedies) > 20 and [remedy for remedy in remedies if plain(remedy) not in manual] == []
+
+
+def test_every_public_function_shows_an_example():
+    functions = [x for name in sc.__all__ if callable(x := getattr(sc, name)) and "Warning" not in name]
+    assert {x.__name__ for x in functions if ">>> " not in x.__doc__} <= {"load_checkpoint"}
 
 
 def test_only_the_methods_compare_a_presets_name():

@@ -28,11 +28,11 @@ class Tiled(Method):
 
     @abc.abstractmethod
     def tile(self, frames: int) -> Grid:
-        """The shape of a tile in a lone grid."""
+        """Returns the shape of a tile in a lone grid."""
 
     @abc.abstractmethod
     def select(self, request: Request, scores: Tensor, visible: Tensor) -> Tensor:
-        """Bool (batch, heads, tiles, tiles)."""
+        """Returns the kept pairs, as bools (batch, heads, tiles, tiles)."""
 
     def scores(self, request: Request, queries: Moments, keys: Moments, real: Tensor | None) -> Tensor:
         """`real` marks the slots that hold a key."""

@@ -64,7 +64,7 @@ def _real_tokens(request: Request, spans: Sequence[TiledSpan]) -> Tensor | int:
 
 
 def _budget(share: float, tokens: Tensor | int, columns: Tensor, row: Tensor) -> Tensor:
-    """As many tiles as cost what `share` would if every tile were full, and at least one.
+    """Returns as many tiles as cost what `share` would if every tile were full, and at least one.
 
     The fraction of a tile adds up over the rows. It is worked out in integers, where 2.3 - 2 is 0.3.
     """

@@ -33,17 +33,17 @@ class Call:
 
     @property
     def error(self) -> float | None:
-        """The mean of `head_error`."""
+        """Returns the mean of `head_error`."""
         return 0.0 if not self.sparse else None if self.head_error is None else float(self.head_error.mean())
 
     @property
     def is_short(self) -> bool:
-        """Whether its size kept it dense, as that of a cross-attention to text does."""
+        """Says whether its size kept it dense, as that of a cross-attention to text does."""
         return isinstance(self.reason, Short)
 
 
 def mean_density(calls: Iterable[Call]) -> float:
-    """Over the calls that were long enough to go sparse, with the dense ones counted as 1."""
+    """Averages over the calls that were long enough to go sparse, with the dense ones counted as 1."""
     return statistics.fmean([call.density for call in calls if not call.is_short] or [1.0])
 
 
@@ -55,12 +55,12 @@ def by_layer(calls: Iterable[Call]) -> dict[str, list[Call]]:
 
 
 def reasons(calls: Iterable[Call]) -> list[tuple[Reason, int]]:
-    """Why calls stayed dense, and how many for each reason, the commonest first."""
+    """Lists why calls stayed dense, and how many for each reason, the commonest first."""
     return collections.Counter(call.reason for call in calls if call.reason).most_common()
 
 
 def summary(calls: Sequence[Call]) -> str:
-    """One line."""
+    """Sums the calls up in one line."""
     if not calls:
         return "no attention call was recorded"
     sparse, measured = sum(call.sparse for call in calls), _measured(calls)
@@ -74,7 +74,7 @@ def summary(calls: Sequence[Call]) -> str:
 
 
 def table(calls: Sequence[Call]) -> str:
-    """One row for each layer, with means over its sparse calls, and then the summary."""
+    """Returns one row for each layer, with means over its sparse calls, and then the summary."""
     if not calls:
         return summary(calls)
     rows = [["layer", "calls", "sparse", "density", "estimated error", "true error", "dense because"]]
@@ -90,7 +90,7 @@ def _measured(calls: Iterable[Call]) -> list[Call]:
 
 
 def _means(calls: Sequence[Call]) -> tuple[str, str, str]:
-    """The density, the estimated error and the true error. Each is empty where it is not known."""
+    """Returns the density, the estimated error and the true error. Each is empty where it is not known."""
 
     def mean(values: Iterable[float | None], digits: int) -> str:
         known = [value for value in values if value is not None and not math.isnan(value)]

@@ -14,7 +14,7 @@ from . import dispatch, records
 
 
 def empty_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The output, laid out like q because models view it that way, and the log-sum-exp."""
+    """Returns the output, laid out like q because models view it that way, and the log-sum-exp."""
     layout = (*outermost_first(q.stride()[:3]), 3)
     out = torch.empty_permuted((*q.shape[:3], v.shape[3]), layout, dtype=q.dtype, device=q.device)
     return out, q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
@@ -52,7 +52,7 @@ def stay_dense(
 
 
 def attend_to_all(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
-    """Dense attention through our kernels, as a plan that the backward pass takes as any other."""
+    """Runs dense attention through our kernels, as a plan that the backward pass takes as any other."""
     if not request.q.numel() or not request.k.numel():
         out.zero_()
         lse.fill_(-torch.inf)

@@ -122,7 +122,7 @@ def _is_exact(blocks: Tensor) -> Tensor:
 
 
 def _count_blocks(problem: Problem) -> tuple[Tensor, Tensor]:
-    """`measure.count_pairs` in whole blocks. To look inside the partial ones, that waits for the card."""
+    """Does `measure.count_pairs` in whole blocks. To look inside the partial ones, that synchronises with the GPU."""
     blocks = problem.blocks
     states = problem.mask.block_states(problem.query_slots, problem.k.shape[2], problem.block_size, blocks.device)
     visible = (states != SKIP).expand_as(blocks)

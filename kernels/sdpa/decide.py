@@ -31,14 +31,14 @@ def reason_to_stay_dense(
         or too_short(_size(call, by_row), settings)
         or _no_fast_kernel(call.query.device, dtype, settings)
         or _unfit_arguments(call)
-        or sharded.obstacle(call)
+        or sharded.reason_to_stay_dense(call)
         or _unfit_for_method(call, settings, by_row or call.is_causal, trains, grid)
     )
 
 
 @functools.lru_cache(maxsize=256)
 def settings_text(settings: Settings, trains: bool) -> str:
-    """What the op is told."""
+    """Returns what the op is told."""
     method = method_of(settings)
     return (method.for_training(settings) if trains else method.for_inference(settings)).encode()
 
@@ -52,7 +52,7 @@ def too_short(size: Size, settings: Settings) -> Reason | None:
 
 
 def length_condition(call: Attention, settings: Settings) -> str | None:
-    """What the op checks when it runs, because the graph serves many sizes."""
+    """Returns what the op checks when it runs, because the graph serves many sizes."""
     size = _size(call, call.attn_mask is not None and varies_by_row(call.attn_mask))
     need = least(size, settings, method_of(settings).stands_for_dense)
     limits = [(size.queries, need.queries), (size.keys, need.keys)]

@@ -89,7 +89,7 @@ def trains(*tensors: Tensor) -> bool:
 
 
 def reason_now(call: Attention, settings: Settings, grid: Sequence[int] = ()) -> Reason | None:
-    """Why a call that is running stays dense, whatever the step."""
+    """Says why a call that is running stays dense, whatever the step."""
     private.require("attention")
     if private.is_transforming():
         return reasons.Transformed()

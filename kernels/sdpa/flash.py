@@ -55,7 +55,7 @@ class Flash:
 
     @staticmethod
     def of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Flash":
-        """For an op that `libraries.is_flash` accepts. Arguments go by name, because releases move them."""
+        """Reads a call of an op that `libraries.is_flash` accepts. Arguments go by name, because releases move them."""
         given = {_TORCHS_NAMES.get(key, key): x for key, x in private.bind(op, args, kwargs).items()}
         if window := given.pop("window_size", None):
             given["window_size_left"], given["window_size_right"] = window
@@ -68,7 +68,7 @@ class Flash:
 
     @property
     def has_own_backward(self) -> bool:
-        """For a call that is running. flash-attn trains through a Function, whose forward turns gradients off."""
+        """Judges a call that is running. flash-attn trains through a Function, whose forward turns gradients off."""
         return not torch.is_grad_enabled() and any(x.requires_grad for x in (self.q, self.k, self.v))
 
     @property
@@ -82,7 +82,8 @@ class Flash:
 
     @property
     def samples(self) -> int | None:
-        """Of packed tokens that look like a batch: one sequence a sample, or the real tokens and then the padding.
+        """Counts the samples of packed tokens that look like a batch: one sequence a sample, or the real tokens and
+        then the padding.
 
         Each sample's main sequence then needs only key padding, which allows reordering. The shapes suggest this and
         do not prove it, so the result must not depend on it.
@@ -98,7 +99,7 @@ class Flash:
         return next((x for x in guesses if all(guard_or_false(n == x * most) for n, most in sizes)), None)
 
     def as_sdpa(self) -> Attention:
-        """The tensors as the op that may go sparse gets them."""
+        """Returns the tensors as the op that may go sparse gets them."""
         tensors = [self.q, self.k, self.v]
         if self.cu_seqlens_q is not None:
             tensors = [x.unflatten(0, (samples := self.samples or 1, x.shape[0] // samples)) for x in tensors]
@@ -119,7 +120,7 @@ def reason_to_stay_dense(call: Flash, settings: Settings, trains: bool) -> Reaso
 
 
 def sparse_flash(call: Flash, settings: Settings, with_lse: bool, module: str = "") -> tuple[Tensor, ...]:
-    """The op's results. Give `with_lse` unless it is known that nothing reads the log-sum-exp."""
+    """Returns the op's results. Give `with_lse` unless it is known that nothing reads the log-sum-exp."""
     heads_first = call.as_sdpa()
     q, k, v, is_causal = heads_first.query, heads_first.key, heads_first.value, heads_first.is_causal
     is_plain = call.cu_seqlens_q is None and (is_causal or not call.has_window)
@@ -145,7 +146,7 @@ def sparse_flash(call: Flash, settings: Settings, with_lse: bool, module: str = 
 
 
 def _size_at_longest(call: Flash) -> Size:
-    """Of packed sequences. The op sees them as one, and would take many short ones for a long one."""
+    """Returns the size of packed sequences. The op sees them as one, and would take many short ones for a long one."""
     assert call.cu_seqlens_q is not None
     sides = (call.max_seqlen_q, call.q), (call.max_seqlen_k, call.k)
     queries, keys = (most if isinstance(most, (int, torch.SymInt)) else x.shape[0] for most, x in sides)
@@ -154,7 +155,7 @@ def _size_at_longest(call: Flash) -> Size:
 
 
 def _visible_keys(call: Flash) -> tuple[Tensor, Tensor]:
-    """The first and the last key that each query sees."""
+    """Returns the first and the last key that each query sees."""
     queries, keys = call.q.shape[-3], call.k.shape[-3]
     row = torch.arange(queries, device=call.q.device)
     if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
@@ -172,7 +173,7 @@ def _visible_keys(call: Flash) -> tuple[Tensor, Tensor]:
 
 
 def _within(call: Flash, first: Tensor, last: Tensor, text: str, module: str) -> tuple[Tensor, Tensor]:
-    """Attention to a range of keys for each query, with packed tokens as one long sample."""
+    """Attends to a range of keys for each query, with packed tokens as one long sample."""
     q, k, v = ((x if x.dim() == 4 else x[None]).transpose(1, 2) for x in (call.q, call.k, call.v))
     labels, bounds = torch.arange(k.shape[2], device=k.device), torch.stack([first, last], 1)
     rules = labels[None, None, None], bounds[None, None]

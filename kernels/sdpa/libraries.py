@@ -20,11 +20,11 @@ _OTHERS = {
 
 
 def is_flash(op: Any) -> bool:
-    """Whether `flash.py` knows what this callable means."""
+    """Says whether `flash.py` knows what this callable means."""
     return _FLASH.fullmatch(private.op_name(op)) is not None
 
 
 def foreign_reason(op: Any) -> Reason | None:
-    """For an attention op that can be named and not replaced: why, and what to do. None for any other callable."""
+    """Returns the reason for an attention op that can be named and not replaced, and None for any other callable."""
     name = private.op_name(op)
     return next((reason for pattern, reason in _OTHERS.items() if re.fullmatch(pattern, name)), None) if name else None

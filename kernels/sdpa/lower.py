@@ -11,7 +11,7 @@ from ..spec.shapes import same, with_rank
 
 
 def sparse_attention(*arguments: Any, **keywords: Any) -> Tensor:
-    """The output of `attention_and_lse`."""
+    """Returns the output of `attention_and_lse`."""
     return attention_and_lse(*arguments, **keywords)[0]
 
 

@@ -46,7 +46,7 @@ def attention_with_lse(*arguments: Any, module: str = "", **options: Any) -> tup
 
 
 def why_dense(*arguments: Any, module: str = "", **options: Any) -> Reason | None:
-    """What `attention_with_lse` decides for the same arguments."""
+    """Returns what `attention_with_lse` decides for the same arguments."""
     return reason_now(*_parsed(arguments, options))
 
 
@@ -71,7 +71,7 @@ def _op_takes(call: Attention) -> bool:
 
 
 def _logits(call: Attention) -> Tensor:
-    """The whole matrix, before any dropout, for calls that only SDPA takes."""
+    """Returns the whole matrix, before any dropout, for calls that only SDPA takes."""
     if call.query.is_nested:
         raise ValueError("return_lse does not take nested tensors")
     dtype = after_autocast(call.query)
@@ -129,7 +129,7 @@ def reason_to_stay_dense(fused: Fused, settings: Settings, trains: bool) -> Reas
 
 
 def sparse_fused(fused: Fused, settings: Settings, with_lse: bool, module: str = "") -> tuple[Any, ...]:
-    """The op's results. Give `with_lse` unless it is known that nothing reads the log-sum-exp."""
+    """Returns the op's results. Give `with_lse` unless it is known that nothing reads the log-sum-exp."""
     call = fused.attention
     q, k, v = call.query, call.key, call.value
     settings = dataclasses.replace(settings, with_lse=True) if with_lse else settings

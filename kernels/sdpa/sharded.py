@@ -18,7 +18,7 @@ def is_sharded(x: Any) -> bool:
     return module is not None and isinstance(x, module.DTensor)
 
 
-def obstacle(call: Attention) -> Reason | None:
+def reason_to_stay_dense(call: Attention) -> Reason | None:
     tensors = [x for x in (call.query, call.key, call.value, call.attn_mask) if x is not None]
     if not any(map(is_sharded, tensors)):
         return None
@@ -36,12 +36,12 @@ def obstacle(call: Attention) -> Reason | None:
 
 
 def sharded_dims(x: Any) -> list[int | None]:
-    """A DTensor's placements in a form that a graph can hold. None stands for a replica."""
+    """Returns a DTensor's placements in a form that a graph can hold. None stands for a replica."""
     return [place.dim if place.is_shard() else None for place in x.placements]
 
 
 def sharded_attention(query: Any, *arguments: Any, result_dims: Sequence[int | None] | None = None) -> Tensor:
-    """`sparse_attention`, for DTensors. The result is placed as the query is, or else as `result_dims` says."""
+    """Does `sparse_attention` for DTensors. The result is placed as the query is, or else as `result_dims` says."""
     from torch.distributed.tensor import Replicate, Shard
 
     whole = _joined(_local_results(query, *arguments)[0], query)
@@ -67,7 +67,7 @@ def _local_results(query: Any, key: Any, value: Any, mask: Any, *arguments: Any)
 
 
 def _joined(local: Tensor, query: Any) -> Any:
-    """A DTensor that is placed as the query is. Shards may be uneven, so its shape is given."""
+    """Returns a DTensor that is placed as the query is. Shards may be uneven, so its shape is given."""
     from torch.distributed.tensor import DTensor
 
     shape = query.shape[:3] + local.shape[3:]

@@ -13,5 +13,5 @@ class Layout(NamedTuple):
     references: tuple[Span, ...] = ()  # images and clips that condition the video
 
     def op_grid(self, tokens: int) -> tuple[int, ...]:
-        """The grid as the op takes it, for a call with this many tokens: start, frames, height and width."""
+        """Returns the grid as the op takes it, for a call with this many tokens: start, frames, height and width."""
         return (self.grid_start, *self.grid) if self.grid and tokens == self.tokens else ()

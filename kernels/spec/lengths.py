@@ -53,12 +53,12 @@ class Size(NamedTuple):
 
     @property
     def is_in_order(self) -> bool:
-        """Whether the mask keeps the tokens from being reordered."""
+        """Says whether the mask keeps the tokens from being reordered."""
         return self.by_row or self.is_causal
 
     @property
     def work(self) -> Any:
-        """With every pair, also those that causality hides."""
+        """Counts every pair, also those that causality hides."""
         return self.heads * self.queries * self.keys * (self.head_size + SOFTMAX_CHANNELS)
 
 
@@ -87,7 +87,7 @@ def least(size: Size, settings: Settings, stands_for_dense: bool) -> Least:
 
 @cached_for_plain_sizes
 def why_short(size: Size, settings: Settings, stands_for_dense: bool) -> Reason | None:
-    """Why the call is too small to gain, if that holds for every value of its symbols."""
+    """Says why the call is too small to gain, if that holds for every value of its symbols."""
     need = least(size, settings, stands_for_dense)
     if need.keys > 1 and statically_known_true(size.queries == 1):
         return Decoding()
@@ -108,7 +108,10 @@ def why_short(size: Size, settings: Settings, stands_for_dense: bool) -> Reason 
 
 @functools.cache
 def card_speed(device: torch.device) -> float:
-    """In dense attention, over an H100's. The host's time is the same, so a slower card gains from less work."""
+    """Returns its speed in dense attention, over an H100's.
+
+    The host's time is the same, so a slower card gains from less work.
+    """
     if not torch.cuda.is_available():  # the tensors are fake
         return 1.0
     card = torch.cuda.get_device_properties(device)

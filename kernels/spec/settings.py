@@ -97,7 +97,7 @@ def checked(key: str, value: Any) -> Any:
 
 
 def share_of(count: Any, share: float, round_up: bool = False) -> Any:
-    """`share` of an integer or an integer tensor, in integers: int(0.29 * 100) would be 28."""
+    """Returns `share` of an integer or an integer tensor, in integers: int(0.29 * 100) would be 28."""
     unit = 10**9
     return (count * round(share * unit) + (unit - 1 if round_up else 0)) // unit
 

@@ -14,7 +14,10 @@ _PLAIN_TYPES = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}
 
 
 def cached_for_plain_sizes(function: Callable[..., T]) -> Callable[..., T]:
-    """For a pure function that every eager call asks. Symbolic sizes have no hash, so with them it runs each time."""
+    """Caches a pure function that every eager call asks.
+
+    Symbolic sizes have no hash, so with them it runs each time.
+    """
     cached = functools.lru_cache(maxsize=256)(function)
 
     @functools.wraps(function)
@@ -29,7 +32,7 @@ def cached_for_plain_sizes(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def same(a: Any, b: Any) -> bool:
-    """Whether two sizes or shapes are equal for every input. It adds no guard."""
+    """Says whether two sizes or shapes are equal for every input. It adds no guard."""
     if type(a) is type(b) is int:
         return a == b
     if isinstance(a, (tuple, list)):
@@ -38,12 +41,12 @@ def same(a: Any, b: Any) -> bool:
 
 
 def concrete(x: Any) -> Any:
-    """`x` with its symbolic numbers fixed at today's values, which guards on them."""
+    """Returns `x` with its symbolic numbers fixed at today's values, which guards on them."""
     return map_aggregate(x, lambda item: _PLAIN_TYPES[type(item)](item) if type(item) in _PLAIN_TYPES else item)
 
 
 def device_type(x: Tensor) -> str:
-    """`x.device.type`, which is slow."""
+    """Returns `x.device.type`, which is slow."""
     return "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
 
 
@@ -54,7 +57,7 @@ def with_rank(x: Tensor, rank: int) -> Tensor:
 
 
 def outermost_first(strides: tuple[Any, ...]) -> list[int]:
-    """The dimensions by falling stride, in an insertion sort that symbolic strides can go through.
+    """Returns the dimensions by falling stride, in an insertion sort that symbolic strides can go through.
 
     A broadcast dimension, whose stride is 0, is never overtaken.
     """

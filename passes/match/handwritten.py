@@ -39,7 +39,9 @@ class Match(NamedTuple):
 
 
 def match(softmax: Node, effects: Effects) -> Match | Reason | None:
-    """The attention around a softmax, or the reason that it cannot be replaced, or None if this is no attention."""
+    """Returns the attention around a softmax, or the reason that it cannot be replaced, or None if this is no
+    attention.
+    """
     if not isinstance(weights := value(softmax), Tensor) or weights.dim() < 2:
         return None
     if name(softmax) == "exp":
@@ -58,7 +60,7 @@ def match(softmax: Node, effects: Effects) -> Match | Reason | None:
     mask_node = mask.condition if isinstance(mask, Fill) else mask
     reads = [(first.left, inner[0]), (first.right, inner[0]), (values, result)]
     reads += [(x, step.node) for x, step in ((mask_node, scores.masking), (power and power[0], scores.scaling)) if step]
-    if reason := _obstacle(inner, result, reads, effects):
+    if reason := _fallback_reason(inner, result, reads, effects):
         return reason
 
     call = Attention(
@@ -109,7 +111,7 @@ def _finitely_filled(q: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
     return q.masked_fill(~visible.any(-1, keepdim=True), 0), bias
 
 
-def _obstacle(inner: list[Node], result: Node, reads: list[tuple[Any, Node]], effects: Effects) -> Reason | None:
+def _fallback_reason(inner: list[Node], result: Node, reads: list[tuple[Any, Node]], effects: Effects) -> Reason | None:
     """The op reads each operand where the result is made, and nothing is left of the nodes in between."""
     own, inputs = {*inner, result}, [x for x, _ in reads]
     if own.intersection(inputs) or not all(own.issuperset(graph.readers(node)) for node in inner):
@@ -129,7 +131,10 @@ def _obstacle(inner: list[Node], result: Node, reads: list[tuple[Any, Node]], ef
 
 
 def _passes_gradients(inner: list[Node], effects: Effects) -> bool:
-    """With gradients switched on the way. An update in place under `no_grad` changes the numbers alone."""
+    """Judges a chain with gradients switched on the way.
+
+    An update in place under `no_grad` changes the numbers alone.
+    """
     return value(inner[0]).requires_grad and not any(effects.of(node).written for node in inner)
 
 
@@ -148,7 +153,7 @@ def _is_widened(node: Node, dtype: torch.dtype, reader: Node, effects: Effects) 
 
 
 def _with_heads_unfolded(found: Match, mask: Tensor | None) -> Match | None:
-    """For `bmm` on (batch x heads, tokens, dim), with the logits viewed as (batch, heads, ...) for their mask."""
+    """Handles `bmm` on (batch x heads, tokens, dim), with the logits viewed as (batch, heads, ...) for their mask."""
     shapes = [value(node).shape for node in found.inner]
     wide = max(shapes, key=len)
     if len(wide) != 4 or (mask is not None and mask.dim() == 3 and not same(mask.shape[0], 1)):
@@ -171,7 +176,7 @@ def _dropout(node: Node) -> float:
 
 
 def _weighted_sum(softmax: Node) -> list[Node]:
-    """The nodes after the softmax, up to the product with the values. Empty if there is no such way."""
+    """Returns the nodes after the softmax, up to the product with the values. Empty if there is no such way."""
 
     def passes_on(node: Node) -> bool:
         return node is softmax or (bool(node.args) and (name(node) == "dropout" or logits.keeps_numbers(node)))
@@ -186,7 +191,7 @@ def _weighted_sum(softmax: Node) -> list[Node]:
 
 
 def _lies_between_products(softmax: Node) -> bool:
-    """Whether this looks like attention of some kind, such as one with sinks, which a report should list."""
+    """Says whether this looks like attention of some kind, such as one with sinks, which a report should list."""
     rows = value(softmax).shape[-2]
 
     def has_the_rows(node: Node) -> bool:

@@ -42,7 +42,7 @@ class Logits(NamedTuple):
 
 
 def read(softmax: Node, effects: Effects) -> Logits | None:
-    """None if they are more than a product, a scale and one mask."""
+    """Returns None if they are more than a product, a scale and one mask."""
     if (found := _walk(argument(softmax, 0, "input"), softmax, effects, iter(range(REACH)))) is None:
         return None
     product, steps = found
@@ -61,7 +61,7 @@ def read(softmax: Node, effects: Effects) -> Logits | None:
 
 
 def keeps_numbers(node: Node) -> bool:
-    """Whether it is a cast between floating types on one device, or a view that changes leading dimensions alone."""
+    """Says whether it is a cast between floating types on one device, or a view of leading dimensions alone."""
     before, after = value(node.args[0]) if node.args else None, value(node)
     if not all(isinstance(x, Tensor) and x.is_floating_point() for x in (before, after)):
         return False
@@ -93,7 +93,7 @@ def _walk(
 
 
 def _readings(node: Node, effects: Effects) -> Iterator[Step]:
-    """The ways in which a node may be one change to the logits."""
+    """Returns the ways in which a node may be one change to the logits."""
     operation, first = name(node), argument(node, 0, "input")
     if keeps_numbers(node):
         yield Step(node, first)

@@ -23,7 +23,7 @@ class Product(NamedTuple):
 
 
 def factors(node: Node) -> list[Any]:
-    """Of a node with one of the `NAMES`."""
+    """Returns the factors of a node with one of the `NAMES`."""
     if name(node) == "einsum":
         return list(node.args[1] if isinstance(node.args[1], (list, tuple)) else node.args[1:])
     left, right, position = _FACTORS[name(node)]
@@ -31,7 +31,7 @@ def factors(node: Node) -> list[Any]:
 
 
 def read(node: Any) -> Product | None:
-    """None for anything but a plain product of two matrices, or batches of them."""
+    """Returns None for anything but a plain product of two matrices, or batches of them."""
     operation = name(node)
     if operation not in NAMES or len(sides := factors(node)) != 2:
         return None

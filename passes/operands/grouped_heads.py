@@ -11,7 +11,7 @@ from ..graph import argument, may_train, name, value
 
 
 def unrepeated(query: Node, key: Node, val: Node, reader: Node, effects: Effects) -> tuple[Node, Node, list[Node]]:
-    """The two sources and the nodes that repeat them, or the inputs themselves.
+    """Returns the two sources and the nodes that repeat them, or the inputs themselves.
 
     A source is (batch, key heads, tokens, dim), or has one more dimension of size 1 after the heads.
     """
@@ -30,7 +30,7 @@ def unrepeated(query: Node, key: Node, val: Node, reader: Node, effects: Effects
 
 
 def _source(node: Any) -> list[Node]:
-    """The chain from `node` back to its source."""
+    """Returns the chain from `node` back to its source."""
     chain, shape = [node], value(node).shape
     if len(shape) != 4:
         return []

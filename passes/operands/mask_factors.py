@@ -32,7 +32,7 @@ class Factors:
 
 
 def factor(mask: Node, reader: Node, effects: Effects) -> Factors | None:
-    """None if some part needs the whole matrix, or changes before `reader` would have read it."""
+    """Returns None if some part needs the whole matrix, or changes before `reader` would have read it."""
     factors = Factors()
     if value(mask).dtype != torch.bool or not _collect(mask, False, factors) or not factors.visited:
         return None
@@ -143,7 +143,7 @@ def _compare(left: Any, relation: str, right: Any, factors: Factors, offset: Any
 
 
 def _compare_difference(node: Any, relation: str, limit: Any, factors: Factors) -> bool:
-    """`a - b <relation> limit`, or `abs(a - b)` under a limit: a sliding window."""
+    """Adds the rule `a - b <relation> limit`, or `abs(a - b)` under a limit: a sliding window."""
     if name(node) == "abs" and relation in ("lt", "le") and name(node.args[0]) == "sub" and isinstance(limit, int):
         factors.visited.append(node)
         sides = ((relation, limit), (_SWAPPED[relation], -limit))

@@ -12,7 +12,7 @@ from ..graph import argument, constant, name, value
 
 
 def known_number(x: Any, effects: Effects) -> float | None:
-    """A Python number, or a tensor that holds one which is known and never changes."""
+    """Returns a Python number, or a tensor that holds one which is known and never changes."""
     if not isinstance(tensor := value(x), Tensor):
         return constant(x) if isinstance(tensor, (int, float, torch.SymInt, torch.SymFloat)) else None
     if tensor.dim() or tensor.requires_grad or tensor.is_complex() or effects.writers(x):
@@ -29,7 +29,7 @@ def known_number(x: Any, effects: Effects) -> float | None:
 
 
 def is_numpy_input(x: Any) -> bool:
-    """Whether it is as a NumPy float is in a graph that takes it as an input, so that it may differ in every call."""
+    """Says whether it is a NumPy float that the graph takes as an input, and so may differ in every call."""
     given = value(x)
     return isinstance(given, Tensor) and not (given.dim() or given.requires_grad) and given.dtype == torch.float64
 

@@ -1,6 +1,5 @@
 """Gives every module of a model its layer, and takes them off again."""
 
-import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -74,10 +73,8 @@ def _is_part(model: nn.Module) -> bool:
 
 def _reasons(model: nn.Module, selection: Callable[[str], Reason | None]) -> dict[nn.Module, Reason]:
     """A module that has several paths stays dense if any of them does."""
-    found = collections.defaultdict(list)
-    for path, module in model.named_modules(remove_duplicate=False):
-        found[module] += filter(None, [selection(path)])
-    return {module: reasons[0] for module, reasons in found.items() if reasons}
+    paths = model.named_modules(remove_duplicate=False)
+    return {module: reason for path, module in paths if (reason := selection(path))}
 
 
 def _may_attend(module: nn.Module) -> bool:

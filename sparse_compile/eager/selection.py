@@ -34,7 +34,7 @@ class Selection:
 
 
 def main_blocks(model: nn.Module) -> list[str]:
-    """The paths of the model's own lists of blocks, or else of the list that has the most weights."""
+    """Returns the paths of the model's own lists of blocks, or else of the list that has the most weights."""
     lists = {path: part for path, part in model.named_modules() if isinstance(part, (nn.ModuleList, nn.Sequential))}
     lists = {path: part for path, part in lists.items() if not any(word in path for word in SIDE_BRANCHES)}
     main = [

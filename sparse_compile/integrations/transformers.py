@@ -74,7 +74,7 @@ def _configs(config: Any) -> Iterator[Any]:
 
 
 def _rename(config: Any) -> Asked:
-    asked = {}
+    asked: Asked = {}
     for part in _configs(config):
         is_ours = getattr(part, "_attn_implementation", None) == NAME
         asked[type(part)] = is_ours or asked.get(type(part), False)

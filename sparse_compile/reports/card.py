@@ -19,7 +19,7 @@ BLOCK, KEEP = 128, 0.125
 
 
 def benchmark(device: str, dtype: torch.dtype) -> tuple[str, bool]:
-    """The table, and whether every kernel that was checked was right."""
+    """Returns the table, and whether every kernel that was checked was right."""
     heads, tokens, dim = SIZES[device]
     generator = torch.Generator().manual_seed(0)
     q, k, v = torch.randn(3, 1, heads, tokens, dim, generator=generator).to(device, dtype)
@@ -45,7 +45,7 @@ def benchmark(device: str, dtype: torch.dtype) -> tuple[str, bool]:
 
 
 def _cases(index: Tensor) -> Iterator[tuple[str, Callable[..., Tensor], bool]]:
-    """Each call, and whether it attends to the blocks of `index`, so that its exact result is known."""
+    """Yields each call, and whether it attends to the blocks of `index`, so that its exact result is known."""
     for suffix, precision in (("", None), (", INT8", "int8")):
         listed: Callable[..., Tensor] = functools.partial(block_sparse_attention, index=index, precision=precision)
         yield f"kernel alone, keep {KEEP}{suffix}", listed, True
@@ -54,7 +54,7 @@ def _cases(index: Tensor) -> Iterator[tuple[str, Callable[..., Tensor], bool]]:
 
 
 def _kernel_error(out: Tensor, q: Tensor, k: Tensor, v: Tensor, index: Tensor) -> float:
-    """Against fp64, on the last query block of each head."""
+    """Compares with fp64, on the last query block of each head."""
     tokens = (index[:, :, -1, :, None].long() * BLOCK + torch.arange(BLOCK, device=k.device)).flatten(2)[..., None]
     k, v = (x.take_along_dim(tokens, 2).double() for x in (k, v))
     want = private.sdpa(q[:, :, -BLOCK:].double(), k, v)

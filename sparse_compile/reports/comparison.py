@@ -75,7 +75,10 @@ class Comparison:
         return "\n\n".join(parts)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """One self-contained page with the tables, the plots and the kept-block maps. It needs the `plot` extra."""
+        """Saves one self-contained page with the tables, the plots and the kept-block maps.
+
+        It needs the `plot` extra.
+        """
         from sparse_compile.reports import page
 
         page.save(page.of_model(self), path)

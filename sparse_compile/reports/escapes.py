@@ -105,7 +105,7 @@ class EscapeWatcher(TorchDispatchMode, Observer):
             self.sites.append(Site(path or "", reason is None, reason))
 
     def _caller(self) -> tuple[str | None, str | None, list[pathlib.Path]]:
-        """The running module's path, the user's line, and the libraries' files that lie between it and here."""
+        """Returns the running module's path, the user's line, and the libraries' files that lie between it and here."""
         frame: Any = sys._getframe()
         line, path, files = None, None, []
         while (frame := frame.f_back) and (line is None or path is None):

@@ -35,14 +35,14 @@ class Frames:
         return min(float(x.min()) for x in self.frames), max(float(x.max()) for x in self.frames)
 
     def psnr(self, dense: "Frames") -> float:
-        """In dB, over all frames at once. The peak is white, or the range of the dense latents."""
+        """Returns the PSNR in dB, over all frames at once. The peak is white, or the range of the dense latents."""
         pairs = zip(map(_floats, self.frames), map(_floats, dense.frames), strict=True)
         lost = torch.stack([(own - wanted).square().mean().double() for own, wanted in pairs]).mean()
         low, high = dense.limits()
         return float(10 * torch.log10((high - low) ** 2 / lost)) if lost else math.inf
 
     def shown(self, dense: "Frames") -> dict[int, Tensor]:
-        """A few frames by their numbers, as bytes (height, width, 3). Of latents, the first channels."""
+        """Returns a few frames by their numbers, as bytes (height, width, 3). Of latents, the first channels."""
         count, (low, high), pictures = len(self.frames), dense.limits(), {}
         for number in torch.linspace(0, count - 1, min(count, SHOWN_FRAMES) * self.is_picture).round().int().tolist():
             x = _floats(self.frames[number]).movedim(-1, 0)

@@ -72,7 +72,7 @@ class Generations:
         return f"{runs}\n\n{format_table(self.DENSE_HEADER, self.dense_rows())}" if self.dense_rows() else runs
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """One self-contained page with the table, and frames side by side. It needs the `plot` extra."""
+        """Saves one self-contained page with the table, and frames side by side. It needs the `plot` extra."""
         from sparse_compile.reports import page
 
         page.save(page.of_generations(self), path)
@@ -114,7 +114,7 @@ def _enabled(pipe: Any, options: dict[str, Any], **changes: Any) -> Iterator[Non
 
 
 def _warm_up(pipe: Any, trial: Trial, options: dict[str, Any]) -> None:
-    """A generation that is cut short, so that no timed one compiles a kernel or loads a library."""
+    """Runs a generation that is cut short, so that no timed one compiles a kernel or loads a library."""
     runs = itertools.count(1)
 
     def interrupt(*_: Any) -> None:

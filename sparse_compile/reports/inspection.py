@@ -119,7 +119,7 @@ def under(options: dict[str, Any], model: Any) -> contextlib.AbstractContextMana
 
 @contextlib.contextmanager
 def compiled_by(backend: Callable[..., Any], model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """The model under this backend alone, which also takes every part that was compiled beforehand.
+    """Yields the model under this backend alone, which also takes every part that was compiled beforehand.
 
     Dynamo is reset, because each configuration counts towards the limit past which a model silently runs eagerly.
     """

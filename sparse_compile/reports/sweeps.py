@@ -15,7 +15,7 @@ TARGETS = ("target_error", "keep")
 
 
 def variants(options: dict[str, Any]) -> list[dict[str, Any]]:
-    """One for each value of a target that is given as a list, or as an array."""
+    """Makes a set of options for each value of a target that is given as a list, or as an array."""
     options = {key: x.tolist() if key in TARGETS and hasattr(x, "tolist") else x for key, x in options.items()}
     swept = next((key for key in TARGETS if isinstance(options.get(key), (list, tuple))), None)
     if swept and not options[swept]:
@@ -38,14 +38,14 @@ class Aim:
         return self.ran[settings]
 
     def label(self, asked: Settings, calls: Sequence[Call]) -> str:
-        """What the sparse calls really ran with, or what was asked for if there were none."""
+        """Returns what the sparse calls really ran with, or what was asked for if there were none."""
         if not self.ran and any(call.sparse for call in calls):
             return "the model's own blocks"
         return " and ".join(dict.fromkeys(method_of(own).label(own) for own in self.ran.values() or [asked]))
 
 
 def with_progress(items: Sequence[Item], end: str = "") -> Iterator[Item]:
-    """A bar on stderr for several items. An `end` of a new line leaves room for their own bars."""
+    """Shows a bar on stderr for several items. An `end` of a new line leaves room for their own bars."""
     for done in range(len(items) + 1):
         if len(items) > 1:
             bar = f"\rsparse_compile.compare [{'#' * done}{'.' * (len(items) - done)}] {done}/{len(items)}"

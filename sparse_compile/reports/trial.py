@@ -45,7 +45,7 @@ class Trial:
             return model(*args, **kwargs)
 
     def outputs(self, model: Callable[..., Any]) -> list[Tensor]:
-        """The floating-point ones, on the CPU."""
+        """Returns the floating-point outputs, on the CPU."""
         return [x.cpu().clone() for x in _tensors(self.call(model)) if x.is_floating_point()]
 
     def median_seconds(self, model: Callable[..., Any]) -> float:
@@ -55,7 +55,7 @@ class Trial:
         return statistics.median(times)
 
     def timed(self, model: Callable[..., Any]) -> tuple[float, Any]:
-        """The seconds of one call, and its result."""
+        """Returns the seconds of one call, and its result."""
         args, kwargs = self.fresh_inputs()
         with self._undone():
             start = self._now()

@@ -83,7 +83,10 @@ class Generation:
             warn_of_only_dense_steps(total)
 
     def step_at(self, sigma: float) -> int:
-        """The step whose levels bracket `sigma`. One that is a step's own, but for rounding, belongs to that step."""
+        """Returns the step whose levels bracket `sigma`.
+
+        One that is a step's own, but for rounding, belongs to that step.
+        """
         if self.sigmas is None:
             raise ValueError("a generation without sigmas cannot find a step by its sigma")
         levels = zip(range(self.total), self.sigmas, self.sigmas[1:])
@@ -91,7 +94,7 @@ class Generation:
 
     @contextlib.contextmanager
     def run(self, index: int, **facts: Any) -> Iterator["Run"]:
-        """The context of one run of a model. `facts` are the fields of `Run` that the host knows."""
+        """Sets the context of one run of a model. `facts` are the fields of `Run` that the host knows."""
         if not 0 <= index < self.total:
             raise ValueError(f"the step must be from 0 to {self.total - 1}, not {index}")
         if index != self.index:
@@ -115,7 +118,7 @@ class Generation:
         self._report()
 
     def count_run(self, is_last: bool, runs: int, runs_before: int) -> None:
-        """For a host that is not told when a loop ends: its last turn has as many runs as the one before."""
+        """Serves a host that is not told when a loop ends: its last turn has as many runs as the one before."""
         if is_last and not runs_before:
             self._report()  # another branch may follow, and need the state
         elif is_last and runs >= runs_before:

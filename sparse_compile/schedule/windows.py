@@ -34,13 +34,16 @@ class Windows:
         self.recent: dict[Hashable, list[_Window]] = {}
 
     def named(self, kind: Hashable, name: Hashable, step: int) -> Store:
-        """For a host that knows its windows."""
+        """Finds the store for a host that knows its windows."""
         window = self._use(kind, next((x for x in self.recent.get(kind, ()) if x.name == name), None), step)
         window.name = name
         return window.store
 
     def recognised(self, kind: Hashable, values: Tensor, parts: int | None, step: int) -> tuple[Store, int]:
-        """For one that does not. It also finds how many `parts` of the batch are branches, and waits for the card."""
+        """Finds the store for a host that does not know its windows.
+
+        It also finds how many `parts` of the batch are branches, and synchronises with the GPU.
+        """
         sample = _sample(values)
         parts = parts or next((n for n in range(MOST_PARTS, 1, -1) if _repeats(sample, n)), 1)
         sample = sample[: len(sample) // parts]
@@ -65,13 +68,16 @@ class Windows:
 
 
 def _sample(values: Tensor) -> Tensor:
-    """Unit vectors (batch, tokens, dim), less what all tokens have in common."""
+    """Returns unit vectors (batch, tokens, dim), less what all tokens have in common."""
     rows = values.detach()[:, 0, :: max(1, values.shape[2] // SAMPLED_TOKENS) | 1].to("cpu", torch.float32)
     return F.normalize(rows - rows.quantile(0.5, 1, keepdim=True), dim=2).nan_to_num()
 
 
 def _likeness(sample: Tensor, other: Tensor | None) -> float:
-    """Of the least alike pair in the batch. The median overlooks a prompt's tokens, which differ between branches."""
+    """Returns that of the least alike pair in the batch.
+
+    The median overlooks a prompt's tokens, which differ between branches.
+    """
     if other is None or sample.shape != other.shape:
         return 0.0
     return float((sample * other).sum(2).quantile(0.5, 1).min())

@@ -18,7 +18,7 @@ def count_layers(model: Any) -> int | None:
 
 
 def running_layer(options: Mapping[str, Any], model: Any) -> int | None:
-    """None where the model does not say. A UNet's index starts again in each "block"."""
+    """Returns None where the model does not say. A UNet's index starts again in each "block"."""
     if (index := options.get("block_index")) is None or "block" in options:
         return None
     return index + len(getattr(model, "double_blocks", ())) if options.get("block_type") == "single" else index

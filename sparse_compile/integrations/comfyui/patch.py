@@ -48,7 +48,7 @@ def apply_patch(
     dense_layers: str = "",
     make_log: Callable[[], Log] = Log.sampling,
 ) -> Any:
-    """A clone of the ModelPatcher. It takes the place of an earlier patch of ours."""
+    """Returns a clone of the ModelPatcher. It takes the place of an earlier patch of ours."""
     network = model.get_model_object("diffusion_model")
     layers, clone = parse_layers(dense_layers, count_layers(network)), model.clone()
     options = clone.model_options.setdefault("transformer_options", {})
@@ -178,7 +178,10 @@ class Patch:
 
 
 def _window(options: Mapping[str, Any], inputs: Inputs, sampling: Sampling) -> Hashable:
-    """Equal where runs see the same tokens. For an area or a tile it is None, and the schedule looks for itself."""
+    """Returns a value that is equal where runs see the same tokens.
+
+    For an area or a tile it is None, and the schedule looks for itself.
+    """
     if (frames := getattr(options.get("context_window"), "index_list", None)) is not None:
         return tuple(frames)
     return () if not sampling.shape or tuple(inputs.latent[2:]) == sampling.shape[2:] else None

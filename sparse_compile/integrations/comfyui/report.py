@@ -39,13 +39,13 @@ def findings(story: Story | None) -> list[str]:
 
 
 def as_text(story: Story | None) -> str:
-    """The findings, and a table of the attention that is long enough to go sparse."""
+    """Returns the findings, and a table of the attention that is long enough to go sparse."""
     long = [call for call in story.calls if not call.is_short] if story else []
     return "\n".join(findings(story) + (["", *table(long).splitlines()[:-1]] if long else []))
 
 
 def cells(calls: Sequence[Call], figure: str) -> Cells:
-    """Means over the sparse calls of each layer and step, such as those of both guidance branches."""
+    """Takes means over the sparse calls of each layer and step, such as those of both guidance branches."""
     groups = collections.defaultdict(list)
     for call in calls:
         if not call.is_short:

@@ -52,7 +52,10 @@ def _fingerprint(latent: Any) -> Hashable:
 
 
 def story_before(sigmas: Sequence[float], noise: Tensor, latent: Tensor, model_sampling: Any) -> Story:
-    """The steps before these. A sampler that goes on from another adds no noise, or starts at its last level."""
+    """Returns the steps before these.
+
+    A sampler that goes on from another adds no noise, or starts at its last level.
+    """
     earlier = story_of(latent)
     if earlier and sigmas[0] > sigmas[-1] and math.isclose(earlier.sigmas[-1], sigmas[0], rel_tol=1e-4):
         return earlier

@@ -53,7 +53,7 @@ class Clock:
             self.trained = dict([*self.trained.items(), (_values(timestep), run)][-MOST_OWN_STEPS:])
 
     def _follow(self, call: Invocation | None, timestep: Tensor | None) -> "_Pass | None":
-        pipe = call.pipe if call else self.pipe()
+        pipe: Any = call.pipe if call else self.pipe()
         if call and (not _is_set(pipe) or call in self.passes):
             return self._follow_own_timesteps(call, timestep)
         if not _has_timesteps(pipe):

@@ -54,7 +54,7 @@ def _begin(scheduler: Any, timesteps: list[float], timestep: Tensor | None, turn
 
 
 def _levels(scheduler: Any, timesteps: list[float]) -> tuple[list[float] | None, bool | None]:
-    """The sigma of each turn and any final one, and whether they are a flow's."""
+    """Returns the sigma of each turn and any final one, and whether they are a flow's."""
     sigmas, kept = getattr(scheduler, "sigmas", None), getattr(scheduler, "alphas_cumprod", None)
     if sigmas is not None and 0 <= len(sigmas) - len(timesteps) <= 3:
         levels = torch.as_tensor(sigmas).tolist()
