@@ -93,15 +93,18 @@ _current: ContextVar[Context] = ContextVar("sparse_attn_context", default=Contex
 current = _current.get
 
 
-@contextlib.contextmanager
-def updated(**changes: Any) -> Iterator[None]:
-    """Changes these fields of the context inside the block."""
-    keep_for_backward()
-    token = _current.set(current()._replace(**changes))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+class updated:
+    """Changes these fields of the context inside a block. It is a class because a generator is slow to enter."""
+
+    def __init__(self, **changes: Any) -> None:
+        self.changes = changes
+
+    def __enter__(self) -> None:
+        keep_for_backward()
+        self.token = _current.set(current()._replace(**self.changes))
+
+    def __exit__(self, *_: Any) -> None:
+        _current.reset(self.token)
 
 
 def observed_by(*observers: Observer) -> contextlib.AbstractContextManager[None]:

@@ -20,7 +20,7 @@ from sparse_compile.kernels.spec.settings import Settings
 from sparse_compile.kernels.spec.shapes import concrete
 
 MULTI_HEAD = "multi_head_attention_forward"
-_NAMES = {private.sdpa: "scaled_dot_product_attention", F.multi_head_attention_forward: MULTI_HEAD}
+NAMES = {private.sdpa: "scaled_dot_product_attention", F.multi_head_attention_forward: MULTI_HEAD}
 
 
 class Place(NamedTuple):
@@ -47,8 +47,8 @@ class Place(NamedTuple):
 @private.never_compiled_alone
 def name_of(func: Any) -> str:
     """Names a callable that is attention. Any other gets the empty name."""
-    if func in _NAMES:
-        return _NAMES[func]
+    if func in NAMES:
+        return NAMES[func]
     return _name_of_op(func) if isinstance(func, private.OPS) else ""
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from sparse_compile.eager.calls import MULTI_HEAD, Place, attend, name_of
+from sparse_compile.eager.calls import MULTI_HEAD, NAMES, Place, attend, name_of
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.sdpa import eager
@@ -24,13 +25,14 @@ class Catcher(TorchFunctionMode):
 
     def __init__(self, place: Place, functions: int = 0) -> None:
         """`functions` counts the autograd.Functions around the module, whose backward passes run it again."""
-        super().__init__()
         self.place, self.functions, self.had_grad = place, functions, torch.is_grad_enabled()
 
     @private.never_compiled_alone
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (func in NAMES or isinstance(func, private.OPS) or is_dynamo_compiling()):  # nearly every torch call
+            return func(*args, **kwargs) if kwargs else func(*args)
         name, kwargs = name_of(func), kwargs or {}
-        if not torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
             return self._run(name, func, args, kwargs) if name else func(*args, **kwargs)
         # The pass sees more than one call can: the parts of a mask, and repeated heads.
         if name and not (self.place.is_for_the_pass and not self.place.reason and not self.place.grid):

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,21 +49,29 @@ class Layer:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a pickle drops the stand-in, as it drops the one of `Module.compile`
 
-    @contextlib.contextmanager
-    def catching(self, layout: Layout | None) -> Iterator[None]:
-        has_grid = layout and method_of(decode(self.settings)).needs_grid
-        grid: Any = (layout.tokens, layout.op_grid(layout.tokens)) if layout and has_grid else ()
-        place = Place(self.settings, "", self.reason, *grid)._replace(is_for_the_pass=self.compiled is not None)
-        ours = Catcher(place, len(private.running_functions()))
-        if (catcher := private.function_mode(Catcher)) is None:
-            with ours:
-                yield
-            return
-        before, catcher.__dict__ = vars(catcher), vars(ours)  # a second mode would slow every torch call again
-        try:
-            yield
-        finally:
-            catcher.__dict__ = before
+    @functools.cached_property
+    def place(self) -> Place:
+        return Place(self.settings, reason=self.reason, is_for_the_pass=self.compiled is not None)
+
+    def catching(self, layout: Layout | None) -> contextlib.AbstractContextManager[Any]:
+        place = self.place
+        if layout and method_of(decode(self.settings)).needs_grid:
+            place = place._replace(tokens=layout.tokens, grid=layout.op_grid(layout.tokens))
+        ours, running = Catcher(place, len(private.running_functions())), private.function_mode(Catcher)
+        return ours if running is None else _InPlaceOf(running, ours)
+
+
+class _InPlaceOf:
+    """Lends the running mode another's state, because a second mode would slow every torch call again."""
+
+    def __init__(self, running: Catcher, other: Catcher) -> None:
+        self.running, self.state = running, vars(other)
+
+    def __enter__(self) -> None:
+        self.running.__dict__, self.state = self.state, vars(self.running)
+
+    def __exit__(self, *_: Any) -> None:
+        self.running.__dict__ = self.state
 
 
 def layer_of(module: nn.Module) -> Layer | None:
@@ -121,31 +129,35 @@ def _call_as(module: nn.Module, call: Callable[..., Any], args: Any, kwargs: Any
             return catcher.run_in_subgraph(call, (module, *args), kwargs)
         with catcher:
             return call(module, *args, **kwargs)
-    stack = _enter(layer, module, args, kwargs, is_method)
+    blocks = _enter(layer, module, args, kwargs, is_method)
     try:
         result = (call if is_method or layer.compiled is None else layer.compiled)(module, *args, **kwargs)
     except BaseException as error:
-        _leave(stack, error)
+        _leave(blocks, error)
         raise
-    _leave(stack, None)
+    _leave(blocks, None)
     return result
 
 
 @torch.compiler.disable
-def _enter(layer: Layer, module: nn.Module, args: Any, kwargs: Any, is_method: bool) -> contextlib.ExitStack:
-    with contextlib.ExitStack() as stack:
-        now = context.current()
-        is_entered = now.layer is layer and now.model is module  # through `_BeforeCompiled`
-        if layer.host and not is_method and not is_entered:
-            stack.enter_context(layer.host(module, args, kwargs))
-        stack.enter_context(context.updated(module=layer.path, layer=layer, selection=layer.selection, moved=None))
-        stack.enter_context(layer.catching(context.current().layout))
-        return stack.pop_all()
+def _enter(layer: Layer, module: nn.Module, args: Any, kwargs: Any, is_method: bool) -> list[Any]:
+    """Enters the module's blocks by hand, out of Dynamo's sight. Only the host's can fail, and it comes first."""
+    now, blocks = context.current(), []
+    is_entered = now.layer is layer and now.model is module  # through `_BeforeCompiled`
+    if layer.host and not is_method and not is_entered:
+        blocks.append(layer.host(module, args, kwargs))
+        blocks[0].__enter__()
+    own = context.updated(module=layer.path, layer=layer, selection=layer.selection, moved=None)
+    for block in (own, layer.catching(context.current().layout)):
+        block.__enter__()
+        blocks.append(block)
+    return blocks
 
 
 @torch.compiler.disable
-def _leave(stack: contextlib.ExitStack, error: BaseException | None) -> None:
-    stack.__exit__(error and type(error), error, error and error.__traceback__)  # type: ignore[arg-type]
+def _leave(blocks: list[Any], error: BaseException | None) -> None:
+    for block in reversed(blocks):
+        block.__exit__(error and type(error), error, error and error.__traceback__)
 
 
 class _BeforeCompiled:
