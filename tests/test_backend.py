@@ -65,7 +65,7 @@ def test_twenty_lengths_share_a_graph(device, options):
     assert counters["stats"]["unique_graphs"] <= 2
 
 
-@pytest.mark.parametrize("tokens", [100, 600])
+@pytest.mark.parametrize("tokens", [pytest.param(100, marks=pytest.mark.dense), 600])
 def test_training_with_dynamic_shapes(device, tokens):
     model, x = block_and_input(device, tokens)
     compiled = torch.compile(model, backend="sparse_attn", options={"keep": 1.0, "min_tokens": 300}, dynamic=True)

@@ -45,7 +45,9 @@ def test_sparse_shards_merge(device):
     assert error(out, F.scaled_dot_product_attention(q, k, v)) < 0.06
 
 
-@pytest.mark.parametrize("options", [{}, {"keep": 1.0, "min_tokens": 0}], ids=["short", "every block"])
+@pytest.mark.parametrize(
+    "options", [pytest.param({}, marks=pytest.mark.dense), {"keep": 1.0, "min_tokens": 0}], ids=["short", "every block"]
+)
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_merged_shards_have_the_gradients_of_the_whole(device, options, backend):
     def attend(q, k, v):
@@ -91,6 +93,7 @@ def test_a_call_that_stays_dense(device, reason):
     assert (error(out.nan_to_num(), want_out) < 0.01) == (reason != "dropout")
 
 
+@pytest.mark.dense
 @pytest.mark.parametrize("dim", [16, 300], ids=["the op", "a head too wide for it"])
 def test_other_ranks_grouped_heads_and_no_keys(device, dim):
     q, k = torch.randn(2, 3, 4, 20, dim, device=device.device), torch.randn(1, 3, 2, 30, dim, device=device.device)
