@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from models import skip_inductor, through_aot_autograd
 from reference import assert_close, error
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -264,3 +265,15 @@ def test_a_thread_that_is_not_given_the_context_is_in_no_step():
         (thread := threading.Thread(target=serve)).start()
         thread.join()
     assert [(call.step, call.sparse) for call in seen] == [(None, True)]
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_the_backend_recomputes_in_the_step_of_its_forward_pass(step, monkeypatch):
+    skip_inductor(monkeypatch, through_aot_autograd)
+    plain, x = Net(2), inputs()
+    model = copy.deepcopy(plain)
+    model.calls = [lambda block, x: checkpoint(block, x, use_reentrant=False)] * 2
+    compiled = torch.compile(model, backend="sparse_attn", options=SPARSE, fullgraph=True)
+    want = results(plain, sc.enable(plain, **SPARSE), x, step)
+    for got, wanted in zip(results(model, compiled, x, step), want, strict=True):
+        assert_close(got, wanted, 1e-4)
