@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparse_compile.integrations.comfyui.hook import read_call
 from sparse_compile.integrations.comfyui.layers import count_layers, parse_layers, running_layer
-from sparse_compile.integrations.comfyui.layouts import Inputs, find_layout
+from sparse_compile.integrations.comfyui.layouts import Inputs, find_layout, read_inputs
 from sparse_compile.integrations.comfyui.sampling import Sampling, Story, remember, story_before
 from sparse_compile.kernels.runtime import context, records
 from sparse_compile.kernels.runtime.observers import Log
@@ -38,6 +38,8 @@ class Forward:
     inputs: Inputs
     layouts: dict[int, Layout | None] = dataclasses.field(default_factory=dict)  # by the number of tokens
     calls: int = 0
+    is_numbered: bool = False  # whether any call said its layer. A refiner's, before the main blocks, does not
+    went_sparse: bool = False
     is_dense: bool = False  # while the user's kernel runs, which may be an override that leads back here
 
 
@@ -99,8 +101,7 @@ class Patch:
     def around_model(
         self, executor: Any, x: Tensor, t: Tensor, concat: Any, text: Any, control: Any, options: Any, **kwargs: Any
     ) -> Tensor:
-        tokens, reference = getattr(text, "shape", (0, 0))[1], getattr(kwargs.get("ref_latent"), "shape", ())
-        with self._forward(options, Inputs(self.network, x.shape, tokens, reference)) as forward:
+        with self._forward(options, read_inputs(self.network, x, text, kwargs)) as forward:
             options = options | {FORWARD: forward}
             if (later := options.get(OVERRIDE)) is not self:
                 options[OVERRIDE] = functools.partial(self._beside, later)
@@ -137,7 +138,10 @@ class Patch:
         branches = tuple(options.get("uuids") or options.get("cond_or_uncond") or [None])
         with sampling.generation.run(step, branches=branches, window=_window(options, inputs, sampling)):
             with context.updated(model=bool(inputs.latent), selection=dense.get):
-                yield Forward(self, sampling, inputs)
+                yield (forward := Forward(self, sampling, inputs))
+        if self.dense_layers and forward.went_sparse and not forward.is_numbered and UNNUMBERED not in sampling.notes:
+            sampling.notes.append(UNNUMBERED)
+            logger.warning("sparse_attn: %s", UNNUMBERED)
 
     def _lone_sampling(self, options: Mapping[str, Any]) -> Sampling:
         """Outside a sampler nothing is carried, and the dense steps hold if the schedule is known."""
@@ -167,13 +171,12 @@ class Patch:
             out = try_sparse(call.attention, settings, name, layout.op_grid(tokens) if layout else ())
         if out is None:
             return None
-        if self.dense_layers and not name.startswith("layer") and UNNUMBERED not in forward.sampling.notes:
-            forward.sampling.notes.append(UNNUMBERED)
-            logger.warning("sparse_attn: %s", UNNUMBERED)
+        forward.went_sparse = True
         return call.result(out)
 
     def _name(self, forward: Forward, options: Mapping[str, Any]) -> str:
         layer, forward.calls = running_layer(options, self.network), forward.calls + 1
+        forward.is_numbered |= layer is not None
         return f"call {forward.calls - 1}" if layer is None else f"layer {layer}"
 
 
