@@ -7,6 +7,7 @@ its forward pass had, on whichever thread it runs.
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
@@ -65,7 +66,8 @@ class Context(NamedTuple):
     layer: Layer | None = None  # that module's options
     selection: Callable[[str], Reason | None] | None = None  # from a path to why the user wants it dense
     moved: Mapping[str, tuple[str, Reason | None]] | None = None  # a shared graph's paths, as they are in this block
-    layout: Layout | None = None
+    layout: Layout | None = None  # of the model's main attention
+    layout_at: Callable[[int], Layout | None] | None = None  # of a call with any number of keys
     step: Step | None = None
     override: Override | None = None
     observers: tuple[Observer, ...] = ()
@@ -84,8 +86,13 @@ class Context(NamedTuple):
         """Settles one call of the op. A trained selection is part of the model, so no step or layout changes it."""
         path, reason = self.verdict(module)
         advice = Advice(path, settings, None if settings.trained else reason)
-        if (layout := self.layout) and not settings.trained and query.shape[2] == key.shape[2] == layout.tokens:
-            advice = Advice(path, _with_spans(settings, layout), reason, Hints(layout.grid, layout.grid_start))
+        queries, keys = query.shape[2], key.shape[2]
+        layout = self.layout_at(keys) if self.layout_at else self.layout
+        if layout and not settings.trained and keys == layout.tokens:
+            if queries == keys:
+                advice = Advice(path, _with_spans(settings, layout), reason, Hints(layout.grid, layout.grid_start))
+            elif layout.grid and queries == math.prod(layout.grid):  # the text is among the keys only
+                advice = Advice(path, _with_spans(settings, layout), reason)
         return self.step.advise(advice, self, query, key, value) if self.step else advice
 
 

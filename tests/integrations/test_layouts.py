@@ -13,6 +13,7 @@ from torch import nn, randn
 
 import sparse_compile as sc
 from sparse_compile.integrations.diffusers.layouts import EXCEPTIONS, find_arrangement, find_layout
+from sparse_compile.kernels.runtime.context import Context
 from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.schedule.layouts import grids
 from sparse_compile.schedule.layouts.parts import Arrangement
@@ -49,6 +50,25 @@ def test_the_model_puts_its_tokens_where_the_layout_says(name):
     else:
         kind = "Text, then picture" if layout.protect[0][0] == 0 else "Picture, then text"
     assert documented()[0][short(case.name)] == kind
+
+
+@pytest.mark.parametrize(
+    "name", ["MochiTransformer3DModel with guidance", "NucleusMoEImageTransformer2DModel", "PRXTransformer2DModel"]
+)
+def test_the_text_of_each_call_is_protected_whatever_its_length(name, monkeypatch):
+    case, advise, spans = CASES[name](), Context.advise, []
+
+    def watched(*args):
+        spans.append((advice := advise(*args)).settings.protect)
+        return advice
+
+    monkeypatch.setattr(Context, "advise", watched)
+    pipe = diffusers.DiTPipeline(case.model, None, diffusers.FlowMatchEulerDiscreteScheduler())
+    sc.enable(pipe, dense_steps=0, min_tokens=32, keep=0.5)
+    pipe.scheduler.set_timesteps(2)
+    with torch.no_grad():
+        case.model(**case.inputs)
+    assert spans == {"Mochi": [((180, 185),), ((180, 182),)], "Nucle": [((60, 67),)], "PRXTr": [((0, 7),)]}[name[:5]]
 
 
 def test_the_manual_covers_every_class():

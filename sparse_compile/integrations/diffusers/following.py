@@ -9,7 +9,7 @@ from torch import nn
 
 from sparse_compile.idle import Watch
 from sparse_compile.integrations.diffusers.clock import Clock
-from sparse_compile.integrations.diffusers.layouts import Reader, find_layout
+from sparse_compile.integrations.diffusers.layouts import Reader, find_arrangement
 from sparse_compile.kernels.methods import method_of
 from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.spec.layout import Layout
@@ -52,7 +52,7 @@ class Follower:
         inputs = {**dict(zip(self.names, args)), **kwargs}
         call = self.clock.pipeline_call() if self.clock else None
         watches = [] if self.watch.is_judged else [self.watch]
-        with context.updated(model=model, layout=self._layout(model, inputs)), context.observed_by(*watches):
+        with context.updated(model=model, **self._layouts(model, inputs)), context.observed_by(*watches):
             with self.clock.tick(call, inputs) if self.clock else contextlib.nullcontext():
                 yield
         if call:  # a later run may be longer, as in a pyramid of sizes
@@ -60,9 +60,20 @@ class Follower:
         else:
             self.watch.judge()
 
-    def _layout(self, model: nn.Module, inputs: Mapping[str, Any]) -> Layout | None:
-        if not self.wants_layout or not (layout := find_layout(model, inputs, self.reader)):
-            return None
-        if getattr(model, "_parallel_config", None) and (layout.protect or layout.references):
-            return None  # context parallelism cuts each part on its own, and joins them in another order
-        return layout._replace(**self.given)  # the user's own spans hold, even where there are none
+    def _layouts(self, model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The context's `layout` and `layout_at`."""
+        arrangement = find_arrangement(model, inputs, self.reader) if self.wants_layout else None
+        main = arrangement.expected() if arrangement else None
+        # Context parallelism cuts each part on its own, and joins them in another order.
+        if (
+            not arrangement
+            or not main
+            or (getattr(model, "_parallel_config", None) and (main.protect or main.references))
+        ):
+            return {"layout": None, "layout_at": None}
+
+        def layout_at(tokens: int) -> Layout | None:
+            layout = arrangement.layout(tokens)
+            return layout and layout._replace(**self.given)  # the user's own spans hold, even where there are none
+
+        return {"layout": layout_at(main.tokens), "layout_at": layout_at}
