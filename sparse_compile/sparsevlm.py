@@ -10,7 +10,7 @@ from sparse_compile.scalars import python_numbers
 
 __all__ = ["Pruned", "choose_raters", "prune", "scores"]
 
-RECYCLED_TENTHS = 3  # of the pruned tokens, which are merged into a tenth as many
+RECYCLED_TENTHS = 3  # of the pruned tokens, which are merged into a tenth as many, and one more
 
 
 class Pruned(NamedTuple):
@@ -65,7 +65,7 @@ def prune(
     if not recycle or not len(pruned):
         return Pruned(visual[kept], kept)
     recycled = visual[pruned[: len(pruned) * RECYCLED_TENTHS // 10 + 1]]
-    return Pruned(torch.cat([visual[kept], _merge(recycled, max(1, len(recycled) // 10))]), kept)
+    return Pruned(torch.cat([visual[kept], _merge(recycled, len(recycled) // 10 + 1)]), kept)
 
 
 def _check_tokens(visual: Tensor, text: Tensor, dims: tuple[str, ...]) -> None:

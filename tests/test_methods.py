@@ -181,6 +181,14 @@ def test_a_trained_selection_holds_in_dense_steps(device, compiled):
         assert torch.equal(got, want) and error(got, attention(q, k, v)) > 0.5
 
 
+@pytest.mark.parametrize(("keep", "cubes"), [(0.3, 7), (0.15, 4), (0.05, 2), (0.2, 4), (0.1, 2), (1.0, 20)])
+def test_vsa_keeps_as_many_of_20_cubes_as_fastvideo(keep, cubes):
+    x = torch.randn(1, 1, 20 * 64, 16)
+    with sc.record() as log:
+        sc.attention(x, x, x, preset="vsa", grid=(4, 16, 20), keep=keep, min_tokens=0)
+    assert log.calls[0].density == pytest.approx(cubes / 20)
+
+
 def test_the_pass_leaves_vsas_coarse_branch_whole():
     x, hidden, layer = torch.randn(1, 1, 66 * 64, 8), torch.randn(1, 66 * 64, 8), sc.nn.VideoSparseAttention(8, 1)
     torch.nn.init.ones_(layer.to_gate_compress.bias)
@@ -331,15 +339,15 @@ def test_sparsevlm_scores(path, width):
 def test_sparsevlm_keeps_what_the_raters_look_at_and_merges_the_next_best():
     basis = 4 * torch.eye(16)
     text = torch.stack([basis[0], basis[1], -basis[0] - basis[1], basis[15]])
-    # Ten tokens match the raters best, two groups come next, and fifty match little.
-    groups = [(10, basis[0] + basis[1]), (11, 0.6 * basis[0] + basis[5]), (11, 0.6 * basis[1] + basis[6])]
-    visual = torch.cat([row.expand(count, -1) for count, row in [*groups, (50, 0.1 * (basis[0] + basis[1]))]])
-    shuffle = torch.randperm(82)
+    # Ten tokens match the raters best, two groups come next, and forty match little.
+    groups = [(10, basis[0] + basis[1]), (9, 0.6 * basis[0] + basis[5]), (9, 0.6 * basis[1] + basis[6])]
+    visual = torch.cat([row.expand(count, -1) for count, row in [*groups, (40, 0.1 * (basis[0] + basis[1]))]])
+    shuffle = torch.randperm(68)
     visual = visual + 0.01 * torch.randn_like(visual)
     assert sc.sparsevlm.choose_raters(visual, text).tolist() == [True, True, False, False]
 
-    tokens, kept = sc.sparsevlm.prune(visual[shuffle], text, 10)  # 72 pruned: 22 recycled into 2
+    tokens, kept = sc.sparsevlm.prune(visual[shuffle], text, 10)  # 58 pruned: 18 recycled into 2
     assert sorted(shuffle[kept].tolist()) == list(range(10)) and torch.equal(tokens[:10], visual[shuffle][kept])
     merged = tokens[10:][tokens[10:, 6].argsort()]
-    assert_close(merged, torch.stack([visual[10:21].mean(0), visual[21:32].mean(0)]))
+    assert_close(merged, torch.stack([visual[10:19].mean(0), visual[19:28].mean(0)]))
     assert len(sc.sparsevlm.prune(visual, text, recycle=False).tokens) == 2  # the rank of two raters' rows

@@ -1,11 +1,12 @@
 """FastVideo's Video Sparse Attention: top-k between cubes of the grid."""
 
+import math
 from typing import Any, ClassVar
 
 from torch import Tensor
 
 from ..spec.request import Request
-from ..spec.settings import Grid, share_of
+from ..spec.settings import Grid
 from .selection import best
 from .tiled import Tiled
 
@@ -21,6 +22,7 @@ class Vsa(Tiled):
         return CUBE
 
     def select(self, request: Request, scores: Tensor, visible: Tensor) -> Tensor:
-        keep = request.settings.keep or 1
-        budget = share_of(visible.sum(3, keepdim=True), keep, round_up=True)
-        return best(scores, visible, budget, share_of(scores.shape[3], keep, round_up=True))
+        # FastVideo rounds 1 - sparsity up in floating point, where 1 - 0.7 is over 0.3. Its models were trained so.
+        keep = 1 - round(1 - (request.settings.keep or 1), 15)
+        budget = (visible.sum(3, keepdim=True).double() * keep).ceil().clamp(min=1)
+        return best(scores, visible, budget, max(1, math.ceil(scores.shape[3] * keep)))
