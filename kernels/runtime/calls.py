@@ -4,14 +4,21 @@ import collections
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
 from ..spec.reasons import Reason, Short
-from ..spec.tables import format_table
+from ..spec.tables import format_seconds, format_table
+from .timing import Work
 
 SHOWN_REASONS = 2  # in one row of the table
+LITTLE_SKIPPED, LITTLE_SAVED = 0.5, 0.2  # shares of attention's work and time, under which a report gives advice
+
+TOO_DENSE = "The sparse calls kept most of their blocks. Raise 'target_error', or lower 'keep'"
+TOO_SMALL = "Calls of this size do not repay their planning here. Raise 'min_tokens', so that they stay dense"
+
+Figure = Callable[["Call"], float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +37,8 @@ class Call:
     kept_map: Tensor | None = dataclasses.field(default=None, repr=False)  # of the first head, with `verify`
     step: int | None = None  # the denoising step, where one was running
     measured: bool = dataclasses.field(default=True, repr=False)  # a log may measure only some, and the rest hold NaN
+    seconds: float = dataclasses.field(default=math.nan, repr=False, compare=False)  # of a sparse call, where known
+    work: Work | None = dataclasses.field(default=None, repr=False)  # the size of a sparse call
 
     @property
     def error(self) -> float | None:
@@ -40,6 +49,59 @@ class Call:
     def is_short(self) -> bool:
         """Says whether its size kept it dense, as that of a cross-attention to text does."""
         return isinstance(self.reason, Short)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gain:
+    """Whether sparsity helped. It is of the calls that are long enough to go sparse, with the dense ones among them."""
+
+    skipped: float = 0.0  # the share of their work. NaN if no call was measured
+    seconds_saved: float = 0.0  # against PyTorch's SDPA: negative for a loss, and NaN where it is not known
+    dense_seconds: float = math.nan  # what SDPA would have taken for them all
+    reason: Reason | None = None  # where dense calls are most of the work that is left, the commonest reason
+
+    @staticmethod
+    def of(calls: Sequence[Call]) -> "Gain":
+        """A call that lacks a figure takes the mean of its layer's calls, or else of all."""
+        long = [call for call in calls if not call.is_short]
+        if not (sparse := [call for call in long if call.sparse]):
+            return Gain(reason=next((reason for reason, _ in reasons(long or calls)), None))
+        weight = _filled(
+            sparse, lambda call: call.work.weight if call.work and call.work.pairs else math.nan, default=1.0
+        )
+        density = _filled(sparse, lambda call: call.density)
+        pace = _filled(sparse, lambda call: call.seconds / weight(call))
+        dense = {work: work.dense_seconds() if work else math.nan for work in {call.work for call in sparse}}
+        dense_pace = _filled(sparse, lambda call: dense.get(call.work, math.nan) / weight(call))
+        total, kept = sum(map(weight, long)), sum(weight(call) * density(call) for call in sparse)
+        left_dense = sum(weight(call) for call in long if not call.sparse)
+        return Gain(
+            1 - (kept + left_dense) / total,
+            sum(weight(call) * (dense_pace(call) - pace(call)) for call in sparse),
+            sum(weight(call) * dense_pace(call) for call in long),
+            reasons(long)[0][0] if left_dense > kept else None,
+        )
+
+    @property
+    def headline(self) -> str:
+        """Reads as "Skipped 85% of attention's work, and saved about 12 s of SDPA's 20 s"."""
+        share = "an unmeasured share" if math.isnan(self.skipped) else f"{max(0, self.skipped):.0%}"
+        work = f"Skipped {share} of attention's work"
+        if math.isnan(self.seconds_saved + self.dense_seconds):
+            return work
+        change, dense = format_seconds(abs(self.seconds_saved)), format_seconds(self.dense_seconds)
+        if self.seconds_saved < 0:
+            return f"{work}, but added about {change} to SDPA's {dense}"
+        return f"{work}, and saved about {change} of SDPA's {dense}"
+
+    @property
+    def advice(self) -> str:
+        """Says what to change where little was saved, and is otherwise empty."""
+        if not (self.skipped < LITTLE_SKIPPED or self.seconds_saved < LITTLE_SAVED * self.dense_seconds):
+            return ""
+        if self.reason:
+            return f"The commonest reason to stay dense: {self.reason.with_remedy()}"
+        return TOO_DENSE if self.skipped < LITTLE_SKIPPED else TOO_SMALL
 
 
 def mean_density(calls: Iterable[Call]) -> float:
@@ -60,13 +122,19 @@ def reasons(calls: Iterable[Call]) -> list[tuple[Reason, int]]:
 
 
 def summary(calls: Sequence[Call]) -> str:
-    """Sums the calls up in one line."""
+    """Says in one line whether sparsity helped, how many calls it took, and what to change if it helped little."""
     if not calls:
         return "no attention call was recorded"
-    sparse, measured = sum(call.sparse for call in calls), _measured(calls)
-    line = f"{sparse:,} of {len(calls):,} attention calls ({sparse / len(calls):.0%}) were sparse"
-    if not sparse:
-        return f"{line}; the commonest reason: {reasons(calls)[0][0].with_remedy()}"
+    gain = Gain.of(calls)
+    return ". ".join(filter(None, [gain.headline, tally(calls), gain.advice]))
+
+
+def tally(calls: Sequence[Call]) -> str:
+    """Counts the sparse calls among the long ones, and gives their mean density and error."""
+    sparse, long, measured = sum(x.sparse for x in calls), sum(not x.is_short for x in calls), _measured(calls)
+    if not long:
+        return f"None of {len(calls):,} attention calls was long enough to go sparse"
+    line = f"{sparse:,} of {long:,} long attention calls were sparse"
     density, error, _ = _means(measured)
     sample = f" (means over a sample of {len(measured):,})" if len(measured) < sparse else ""
     figures = " and ".join(f"{name} {x}" for name, x in (("density", density), ("estimated error", error)) if x)
@@ -74,15 +142,28 @@ def summary(calls: Sequence[Call]) -> str:
 
 
 def table(calls: Sequence[Call]) -> str:
-    """Returns one row for each layer, with means over its sparse calls, and then the summary."""
+    """Returns one row for each layer, with means over its sparse calls."""
     if not calls:
-        return summary(calls)
+        return ""
     rows = [["layer", "calls", "sparse", "density", "estimated error", "true error", "dense because"]]
     for module, own in by_layer(calls).items():
         counts = (str(len(own)), str(sum(call.sparse for call in own)))
         rows.append([module or "(top level)", *counts, *_means(_measured(own)), _why(own)])
     header, *body = zip(*(column for column in zip(*rows) if any(column[1:])))
-    return f"{format_table(header, body)}\n{summary(calls)}"
+    return format_table(header, body)
+
+
+def _filled(
+    calls: Sequence[Call], figure: Callable[[Call], float], default: float = math.nan
+) -> Callable[[Call], float]:
+    """Returns `figure`, with a mean over `calls` in place of each NaN."""
+
+    def mean(own: Iterable[Call], otherwise: float) -> float:
+        return statistics.fmean([x for x in map(figure, own) if not math.isnan(x)] or [otherwise])
+
+    overall = mean(calls, default)
+    layers = {module: mean(own, overall) for module, own in by_layer(calls).items()}
+    return lambda call: layers.get(call.module, overall) if math.isnan(own := figure(call)) else own
 
 
 def _measured(calls: Iterable[Call]) -> list[Call]:

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from ..spec.reasons import Reason
-from .calls import Call, summary, table
+from . import timing
+from .calls import Call, Gain, summary, table
 
 
 class Detail(enum.IntEnum):
@@ -36,7 +37,7 @@ class Observer:
 
 
 class Log(Observer):
-    """Keeps the calls, and prints as a table by layer.
+    """Keeps the calls, and prints as whether they helped and a table by layer.
 
     It measures one in `every` of each layer's sparse calls. An odd number takes both guidance branches in turn.
     """
@@ -44,7 +45,7 @@ class Log(Observer):
     def __init__(self, detail: Detail = Detail.ERROR, every: int = 1, calls: Iterable[Call] = ()) -> None:
         self.detail, self.every, self.is_open = detail, every, True
         self._calls = list(calls)
-        self._unread: list[tuple[Call, Tensor]] = []
+        self._unread: list[tuple[Call, Tensor | None, timing.Stopwatch | None]] = []
         self._turns: dict[str, int] = {}
 
     @staticmethod
@@ -60,21 +61,32 @@ class Log(Observer):
     def add(self, call: Call, figures: Tensor | None = None) -> None:
         if self.is_open:
             self._calls.append(call)
-            self._unread += [] if figures is None else [(call, figures)]
+            self._unread += [(call, figures, timing.running())] if call.sparse else []
 
     @property
     def calls(self) -> list[Call]:
         """Lists the calls so far, which may wait for the GPU."""
-        unread, self._unread = {id(call): figures for call, figures in self._unread}, []
-        for place, call in enumerate(self._calls if unread else ()):
-            if id(call) in unread:
-                density, error = unread[id(call)].tolist()
-                error = error if self.detail >= Detail.ERROR else math.nan
-                self._calls[place] = dataclasses.replace(call, density=density, estimated_error=error, measured=True)
+        unread, self._unread = self._unread, []
+        read = {id(call): self._read(call, figures, stopwatch) for call, figures, stopwatch in unread}
+        for place, call in enumerate(self._calls if read else ()):
+            self._calls[place] = read.get(id(call), call)
         return self._calls
+
+    def gain(self) -> Gain:
+        return Gain.of(self.calls)
 
     def summary(self) -> str:
         return summary(self.calls)
 
     def __repr__(self) -> str:
-        return table(self.calls)
+        return f"{self.summary()}\n{table(self.calls)}".rstrip()
+
+    def _read(self, call: Call, figures: Tensor | None, stopwatch: timing.Stopwatch | None) -> Call:
+        if figures is not None:
+            density, error = figures.tolist()
+            error = error if self.detail >= Detail.ERROR else math.nan
+            call = dataclasses.replace(call, density=density, estimated_error=error, measured=True)
+        if stopwatch:
+            seconds = stopwatch.seconds() if call.head_error is None else math.nan  # it also ran densely
+            call = dataclasses.replace(call, seconds=seconds, work=stopwatch.work)
+        return call

@@ -268,7 +268,7 @@ def test_one_line_for_each_generation(caplog):
     with caplog.at_level(logging.INFO, "sparse_compile"):
         for _ in range(2):
             generate(pipe, 2, guidance_scale=2.0)
-    assert len(caplog.messages) == 2 and all("2 of 12 attention calls" in line for line in caplog.messages)
+    assert len(caplog.messages) == 2 and all("2 of 6 long attention calls" in line for line in caplog.messages)
 
 
 @pytest.mark.parametrize("is_first", [True, False], ids=["enabled first", "enabled last"])

@@ -41,7 +41,7 @@ def findings(story: Story | None) -> list[str]:
 def as_text(story: Story | None) -> str:
     """Returns the findings, and a table of the attention that is long enough to go sparse."""
     long = [call for call in story.calls if not call.is_short] if story else []
-    return "\n".join(findings(story) + (["", *table(long).splitlines()[:-1]] if long else []))
+    return "\n".join(findings(story) + (["", table(long)] if long else []))
 
 
 def cells(calls: Sequence[Call], figure: str) -> Cells:

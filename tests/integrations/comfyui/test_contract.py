@@ -87,7 +87,7 @@ def test_the_clone_is_sparse_and_the_model_is_untouched(caplog):
     with caplog.at_level(logging.INFO, "sparse_compile"):
         got = sample(patched(model, dense_layers="-1", dense_last_steps=1), SIGMAS, branches=(0, 1))
     assert (pattern(got), pattern(got, "layer 1")) == ("a12d", "abcd") and error(got, want) > 1e-3
-    assert ["2 of 16 attention calls" in message for message in caplog.messages] == [True]
+    assert ["2 of 8 long attention calls" in message for message in caplog.messages] == [True]
     assert torch.equal(sample(model, SIGMAS), want) and not model.wrappers and sampling.story_of(want) is None
 
 
@@ -324,6 +324,4 @@ def test_only_a_workflow_with_a_report_measures_every_call(nodes, monkeypatch, r
         return nodes.SparseCompileReport.execute(*inputs)[1]
 
     assert text({"samples": latent}) == text({"samples": latent + 1}, model) != text({"samples": latent + 1})
-    assert (
-        text({"samples": latent}).startswith("6 of 16") and text({"samples": latent + 1}, Patcher()) == report.UNKNOWN
-    )
+    assert "6 of 8" in text({"samples": latent}) and text({"samples": latent + 1}, Patcher()) == report.UNKNOWN

@@ -113,7 +113,7 @@ def test_a_clone_is_the_whole_installation(server):
     widgets = {name: spec[1] for name, spec in (inputs["required"] | inputs["optional"]).items() if name != "model"}
     assert list(inputs["required"]) == ["model", "target_error"]
     assert all("default" in spec and spec["tooltip"] for spec in widgets.values())
-    assert "sparse_attn: 9 of 24 attention calls" in (server.folder / "log").read_text()
+    assert "9 of 12 long attention calls" in (server.folder / "log").read_text()
 
 
 def test_the_example_names_nodes_and_inputs_that_exist(server):
@@ -192,7 +192,7 @@ def test_the_report(server):
     assert "added after sampling" in late["outputs"]["report"]["text"][0]
     found = server.look(workflow(patch(dense_layers="-1"), split=2, report=True))
     (text,), (image,) = (found["outputs"]["report"][key] for key in ("text", "images"))
-    assert all(call["measured"] for call in found["calls"]) and text.startswith("6 of 24 attention calls")
+    assert all(call["measured"] for call in found["calls"]) and "6 of 12 long attention calls" in text
     assert "3 dense: its layer is one of dense_layers" in text and "3 dense: step 0" in text
     assert len(Image.open(io.BytesIO(server.fetch(f"/view?{urllib.parse.urlencode(image)}"))).getcolors(2**16)) > 50
     assert "No sampler" in server.look(workflow(report=True))["outputs"]["report"]["text"][0]

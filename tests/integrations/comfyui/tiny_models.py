@@ -1,6 +1,5 @@
 """Nodes for a real ComfyUI under test: tiny random models, their inputs, and a look at what happened."""
 
-import dataclasses
 import sys
 import time
 
@@ -91,7 +90,7 @@ def Look(latent):
     story = story_of(latent["samples"])
     found = {
         "values": latent["samples"].flatten()[::7].tolist(),
-        "calls": [dataclasses.asdict(call) for call in story.calls if not call.is_short] if story else None,
+        "calls": [vars(call) | {"work": None} for call in story.calls if not call.is_short] if story else None,
         "dense_calls": dense_calls[:],
         "layouts": list(dict.fromkeys(layouts)),
         "package": sys.modules["sparse_compile.kernels.ops"].__file__,

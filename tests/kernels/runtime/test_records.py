@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparse_compile as sc
 from sparse_compile.kernels.runtime import context, records
-from sparse_compile.kernels.runtime.calls import Call, mean_density
+from sparse_compile.kernels.runtime.calls import Call, mean_density, tally
 from sparse_compile.kernels.runtime.observers import Detail, Log
 from sparse_compile.kernels.spec.reasons import Reason
 
@@ -22,13 +22,13 @@ def test_a_record_prints_as_a_table_by_layer():
     dense = [Call("blocks.0", False, reason=Reason(f"step {step} is dense")) for step in (0, 1, 1, 2)]
     sparse = [Call("blocks.0", True, 0.2, 0.01), Call("", True, 0.6, 0.05), Call("blocks.0", True, 0.4, 0.03)]
     assert str(Log(calls=dense + sparse)).splitlines() == [
+        "Skipped 26% of attention's work. 3 of 7 long attention calls were sparse, with density 0.400 and estimated "
+        "error 0.0300. The commonest reason to stay dense: step 1 is dense",
         "layer        calls  sparse  density  estimated error  dense because",
         "-----------  -----  ------  -------  ---------------  --------------------------------------------",
         "blocks.0     6      2       0.300    0.0200           step 1 is dense; step 0 is dense; and 1 more",
         "(top level)  1      1       0.600    0.0500",
-        "3 of 7 attention calls (43%) were sparse, with density 0.400 and estimated error 0.0300",
     ]
-    assert str(Log(calls=dense)).endswith("(0%) were sparse; the commonest reason: step 1 is dense")
     assert str(Log()) == "no attention call was recorded"
 
 
@@ -70,8 +70,8 @@ def test_a_log_may_measure_a_sample(device):
     assert [call.measured for call in sparse] == [True, False, False, True, False, False, True]
     assert math.isnan(sparse[1].density) and "short" in dense.reason
     assert (sparse[3].density, sparse[3].estimated_error) == pytest.approx((0.25, log.calls[0].estimated_error))
-    assert light.summary().startswith("7 of 8 attention calls (88%) were sparse, with density 0.250")
-    assert light.summary().endswith("(means over a sample of 3)")
+    assert light.summary().startswith("Skipped 75% ") and "7 of 7 long attention calls" in light.summary()
+    assert "(means over a sample of 3)" in light.summary()
 
 
 def test_logs_nest_and_one_may_measure_the_density_alone(monkeypatch):
@@ -85,7 +85,7 @@ def test_logs_nest_and_one_may_measure_the_density_alone(monkeypatch):
         sc.attention(*tensors, min_tokens=513)
         sc.attention(tensors[0][:, :, :1], *tensors[1:])
     assert [call.measured for call in inner.calls[:2]] == [True, False] and sampled.call_count == 1
-    assert outer.summary() == "2 of 5 attention calls (40%) were sparse, with density 0.250"
+    assert tally(outer.calls) == "2 of 3 long attention calls were sparse, with density 0.250"
     assert mean_density(outer.calls) == (0.25 + 0.25 + 1) / 3
 
 

@@ -1,0 +1,99 @@
+"""Whether it helped: the work that was skipped, the time that this saved, and what to change."""
+
+import math
+import random
+
+import pytest
+import torch
+from reference import clustered
+
+import sparse_compile as sc
+from sparse_compile.kernels.runtime import context, first_call, timing
+from sparse_compile.kernels.runtime.calls import TOO_DENSE, TOO_SMALL, Call, Gain, summary
+from sparse_compile.kernels.runtime.observers import Log
+from sparse_compile.kernels.runtime.timing import Work
+from sparse_compile.kernels.spec.reasons import Decoding, DenseStep, Short
+
+SPARSE = {"preset": "sla", "keep": 0.25, "block_size": (64, 64), "min_tokens": 256}
+SHORT = [Call("text", False, reason=Short("77 keys")), Call("a", False, reason=Decoding())]
+
+
+@pytest.fixture
+def _a_second_a_head(monkeypatch):
+    monkeypatch.setattr(timing, "_probe", lambda probe: probe.pairs / 8192**2)
+
+
+def sparse(module, density, seconds, heads=1, **kind):
+    work = Work(torch.device("cpu"), torch.float32, heads, 8192, 8192, 64, **kind)
+    return Call(module, True, density, seconds=seconds, work=work, measured=not math.isnan(density))
+
+
+@pytest.mark.usefixtures("_a_second_a_head")
+def test_calls_count_by_their_size_and_take_what_they_lack_from_their_layer():
+    calls = [sparse("a", 0.1, 1.0, heads=6), sparse("a", math.nan, math.nan, heads=6), sparse("b", 0.8, 1.5)]
+    gain = Gain.of([*calls, Call("b", False, reason=DenseStep(0)), *SHORT])
+    assert (gain.skipped, gain.seconds_saved, gain.dense_seconds) == pytest.approx((11 / 14, 9.5, 14))
+    assert (gain.headline, gain.advice) == ("Skipped 79% of attention's work, and saved about 9.5 s of SDPA's 14 s", "")
+
+
+@pytest.mark.usefixtures("_a_second_a_head")
+@pytest.mark.parametrize("seed", range(5))
+def test_short_calls_and_the_order_change_nothing(seed):
+    draw = random.Random(seed)
+    calls = [sparse(draw.choice("abc"), draw.random(), draw.random(), draw.randint(1, 9)) for _ in range(20)]
+    mixed = calls + SHORT * draw.randint(1, 50)
+    draw.shuffle(mixed)
+    assert Gain.of(mixed).headline == Gain.of(calls).headline
+
+
+@pytest.mark.usefixtures("_a_second_a_head")
+@pytest.mark.parametrize(
+    ("calls", "words"),
+    [
+        ([sparse("a", 0.9, 1.25)], ["but added about 250 ms to SDPA's 1.0 s", TOO_DENSE]),
+        ([sparse("a", 0.1, 0.95)], ["saved about 50 ms", TOO_SMALL]),
+        ([sparse("a", 0.1, 0.1), Call("a", False, reason=DenseStep(0))], ["Skipped 45%", DenseStep.remedy]),
+        ([Call("a", False, reason=DenseStep(0)), *SHORT * 2], ["Skipped 0% of attention's work. 0 of 1", "step 0"]),
+        (SHORT, ["None of 2 attention calls was long enough", Short.remedy]),
+        ([sparse("a", 0.1, 0.1, is_packed=True)], ["Skipped 90% of attention's work. 1 of 1"]),
+    ],
+)
+def test_the_line_says_what_to_change_and_gives_no_figure_that_it_lacks(calls, words):
+    assert [text for text in words if text not in summary(calls)] == []
+
+
+def test_every_sparse_call_is_timed_and_sdpa_runs_only_for_the_report(device, monkeypatch):
+    tensors, probes = device.put(*clustered(1, 2, 512, 64)), []
+    monkeypatch.setattr(timing, "_probe", lambda probe: probes.append(probe) or timing._time_sdpa(probe))
+    with context.observed_by(Log()):
+        sc.attention(*tensors, **SPARSE)
+    with context.observed_by(log := Log.sampling()):
+        for _ in range(3):
+            sc.attention(*tensors, **SPARSE)
+    assert all(call.seconds > 0 and call.work.pairs == 2 * 512**2 for call in log.calls) and not probes
+    gain = log.gain()
+    assert gain.dense_seconds > 0 and gain.skipped == pytest.approx(0.75)
+    assert gain.seconds_saved == pytest.approx(gain.dense_seconds - sum(call.seconds for call in log.calls))
+
+
+def test_a_call_that_compiles_has_no_time(monkeypatch):
+    monkeypatch.setattr(first_call, "prepared", set())
+    monkeypatch.setattr(first_call, "prepare", lambda job, *_: first_call.prepared.add(job))
+    with sc.record() as log:
+        for _ in range(2):
+            sc.attention(*clustered(1, 1, 512, 16), **SPARSE)
+    assert [math.isnan(call.seconds) for call in log.calls] == [True, False]
+
+
+def test_a_report_that_is_read_inside_an_enabled_model_adds_no_call_and_draws_no_number():
+    class Reads(torch.nn.Module):
+        def forward(self, *tensors):
+            torch.nn.functional.scaled_dot_product_attention(*tensors)
+            return log.gain()
+
+    timing._probe.cache_clear()
+    tensors = clustered(1, 1, 512, 16)
+    state = torch.get_rng_state()
+    with sc.record(all_threads=False) as log:
+        assert sc.enable(Reads(), **SPARSE)(*tensors).dense_seconds > 0
+    assert len(log.calls) == 1 and torch.equal(torch.get_rng_state(), state)
