@@ -60,6 +60,11 @@ class Decoding(Short):
     remedy = ""
 
 
+class Conditioning(Short):
+    words = "it is the attention of the prompt, the sound or another condition, which stays exact"
+    remedy = ""
+
+
 class Empty(Reason):
     words = "the input is empty"
 
@@ -212,4 +217,4 @@ class IntoBuffer(Reason):
 
 
 class OtherOverride(Reason):
-    words = "a later node set its own attention, which from here on gets only the dense calls"
+    words = "another node, {}, took the call"

@@ -126,7 +126,7 @@ class Patch:
         if sampling.is_chained is None:
             sampling.is_chained = forward.calls > calls
             if not sampling.is_chained:
-                records.add_dense(self._name(forward, kwargs["transformer_options"]), OtherOverride())
+                records.add_dense(self._name(forward, kwargs["transformer_options"]), OtherOverride("a later one"))
         return out
 
     @contextlib.contextmanager
