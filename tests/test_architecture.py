@@ -81,7 +81,7 @@ def test_the_manual_has_every_remedy():
 
 def test_every_public_function_shows_an_example():
     functions = [x for name in sc.__all__ if callable(x := getattr(sc, name)) and "Warning" not in name]
-    assert {x.__name__ for x in functions if ">>> " not in x.__doc__} <= {"load_checkpoint"}
+    assert [x.__name__ for x in functions if ">>> " not in x.__doc__] == []
 
 
 def test_only_the_methods_compare_a_presets_name():

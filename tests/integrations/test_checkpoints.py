@@ -5,6 +5,7 @@ import datetime
 import functools
 import json
 import math
+import pickle
 import re
 import warnings
 import zipfile
@@ -303,7 +304,6 @@ FORMS = {
     "pth compressed again": compressed,
     "safetensors": one_file("Model (1).SAFETENSORS"),
     "pth": one_file("model.pth"),
-    "old pickle": one_file("model.bin", _use_new_zipfile_serialization=False),
     "a trainer's": one_file("last.ckpt", lambda state: {"step": 3, "state_dict": prefixed("net.", state)}),
     "ComfyUI's prefix": one_file("model.safetensors", functools.partial(prefixed, "model.diffusion_model.")),
     "compiled in DDP": lambda state, _: prefixed("module._orig_mod.", state),
@@ -323,6 +323,17 @@ FORMS = {
 def test_files_as_people_have_them(publisher, form, tmp_path):
     loaded = sc.load_checkpoint(wan(), FORMS[form](checkpoint(publisher), tmp_path))
     assert_same_weights(loaded, sc.load_checkpoint(wan(), checkpoint(publisher)))
+
+
+def test_an_old_pickle_loads_where_torch_reads_it_safely(tmp_path):
+    file = one_file("model.bin", _use_new_zipfile_serialization=False)(state := checkpoint("FastWan"), tmp_path)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:  # from torch 2.16
+        with pytest.raises(ValueError, match="old format"):
+            sc.load_checkpoint(wan(), file)
+    else:
+        assert_same_weights(sc.load_checkpoint(wan(), file), sc.load_checkpoint(wan(), state))
 
 
 def test_either_method_under_either_set_of_names_and_a_model_with_no_weights_yet():

@@ -27,6 +27,9 @@ def load_checkpoint(
 
     Its self-attention then runs the method that the checkpoint was trained with. The options are those of the layer
     in `sc.nn`, such as `keep`, and override those that a saved model holds. After any error the model is as it was.
+
+    Example:
+        >>> sc.load_checkpoint(pipe.transformer, "FastWan2.1-T2V-1.3B-Diffusers", keep=0.2)
     """
     model = private.unwrapped(transformer)
     _check_model(model)

@@ -12,6 +12,7 @@ import torch
 SAFETENSORS = (".safetensors", ".sft")
 PICKLES = (".pth", ".pt", ".bin", ".ckpt")
 ZIP = b"PK\x03\x04"
+OLD_PICKLE = b"\x80\x02\x8a\x0a"  # torch.save before 1.6
 
 _OTHER_FORMATS = {  # by how a file begins
     rb"GGUF": "a GGUF file",
@@ -80,6 +81,8 @@ def _read(file: pathlib.Path) -> Mapping[Any, Any]:
             state = torch.load(file if can_map else stream, map_location="cpu", weights_only=True, mmap=can_map)
     except Exception as error:  # a damaged pickle raises nearly anything
         causes = "It may be damaged or an unfinished download, or hold objects other than tensors"
+        if head.startswith(OLD_PICKLE) and "zipfile" in str(error):
+            causes = "It has torch.save's old format, which this torch cannot read safely"
         raise ValueError(f"cannot read weights from {file} ({size:,} bytes). {causes}. {error}") from error
     if not isinstance(state, Mapping):
         raise ValueError(f"{file} holds a {type(state).__name__}, not a state dict")
