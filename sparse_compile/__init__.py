@@ -10,12 +10,13 @@ if not (pathlib.Path(__path__[0]) / "kernels" / "ops.py").exists():
     __path__.append(str(pathlib.Path(__path__[0]).parent))
 
 from sparse_compile import backend, nn, sparsevlm
-from sparse_compile.functional import attention, block_sparse_attention, to_pattern
+from sparse_compile.functional import attention
 from sparse_compile.idle import NothingRewrittenWarning
 from sparse_compile.integrations import transformers as _transformers
 from sparse_compile.integrations.checkpoints import load_checkpoint
 from sparse_compile.kernels.runtime.records import record
 from sparse_compile.methods import h3_attention, veda_attention
+from sparse_compile.patterns import block_sparse_attention, to_pattern
 from sparse_compile.reports.comparison import compare
 from sparse_compile.reports.inspection import explain, rewrite, rewriting
 from sparse_compile.schedule.steps import Steps

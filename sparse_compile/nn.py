@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sparse_compile.functional import attention
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.methods.selection import grouped_product
 from sparse_compile.kernels.methods.sla import Sla
 from sparse_compile.kernels.methods.tiling import tile_order
 from sparse_compile.kernels.methods.vsa import CUBE, Vsa
+from sparse_compile.kernels.sdpa.eager import trained_attention
 from sparse_compile.kernels.spec.pattern import block_means, to_slots, to_tokens
 from sparse_compile.kernels.spec.settings import Grid
 from sparse_compile.kernels.spec.shapes import concrete
@@ -52,7 +52,7 @@ class SparseLinearAttention(nn.Module):
         """All three are (batch, heads, tokens, head_dim). Keys and values may have fewer heads."""
         if value.shape[-1] != self.proj_l.in_features:
             raise ValueError(f"this layer has head_dim {self.proj_l.in_features}, and the value has {value.shape[-1]}")
-        sparse = attention(query, key, value, enable_gqa=True, trained=True, **self.options)
+        sparse = trained_attention(query, key, value, enable_gqa=True, **python_numbers(self.options))
         wide = torch.promote_types(sparse.dtype, torch.float32)  # the sums over all keys would overflow fp16
         with torch.autocast(query.device.type, enabled=False):
             q, k = (_FEATURE_MAPS[self.feature_map](x.to(wide)) for x in (query, key))
@@ -86,7 +86,7 @@ class VideoSparseAttention(nn.Module):
         tokens, grid = query.shape[2], python_numbers(grid)
         if math.prod(grid) != tokens:
             raise ValueError(f"grid {grid} has {math.prod(grid)} tokens, and the query has {tokens}")
-        sparse = attention(query, key, value, enable_gqa=True, grid=grid, trained=True, **self.options)
+        sparse = trained_attention(query, key, value, enable_gqa=True, grid=grid, **python_numbers(self.options))
         if hidden_states is None:
             return sparse
         gate = self.to_gate_compress(hidden_states).unflatten(2, (self.heads, -1)).transpose(1, 2)

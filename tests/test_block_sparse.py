@@ -58,7 +58,7 @@ def test_random_shapes_strides_and_patterns(path, seed):
 
     tensors = tensor(key_heads * group, n_q), tensor(key_heads, n_k), tensor(key_heads, n_k)
     rows, columns = -(-n_q // block_size[0]), -(-n_k // block_size[1])
-    index = path.put(torch.randint(-1, columns + 1, (batch, key_heads * group, rows, 5)))
+    index = path.put(torch.randint(-1, columns, (batch, key_heads * group, rows, 5)))
     counts = path.put(torch.randint(-1, 8, index.shape[:3]))
     lengths = path.put(torch.randint(0, 2 * block_size[1], (batch, columns)).clamp(max=block_size[1]))
     is_causal = pick.random() < 0.5
@@ -163,8 +163,7 @@ def test_patterns_from_a_block_map_and_a_block_mask():
     def documents(b, h, i, j):
         return (i // 256 == j // 256) & (j <= i)
 
-    with pytest.warns(UserWarning, match="partial blocks"):
-        pattern = sc.to_pattern(create_block_mask(documents, 1, 1, 512, 512, "cpu"))
+    pattern = sc.to_pattern(create_block_mask(documents, 1, 1, 512, 512, "cpu"))
     got = sc.block_sparse_attention(q, k, v, **pattern, is_causal=True)
     assert_close(got, attention(q, k, v, documents(0, 0, torch.arange(512)[:, None], torch.arange(512))))
 

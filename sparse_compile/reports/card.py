@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparse_compile.functional import attention, block_sparse_attention
+from sparse_compile.functional import attention
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime.records import record
 from sparse_compile.kernels.spec.checks import TOLERANCE
 from sparse_compile.kernels.spec.tables import format_table
+from sparse_compile.patterns import block_sparse_attention
 from sparse_compile.reports.trial import Trial
 
 SIZES = {"cuda": (12, 32768, 128), "cpu": (1, 4096, 64)}  # heads, tokens and head size. On a GPU, Wan 1.3B's at 480p
