@@ -43,8 +43,8 @@ def attention(
     """
     with _on_device(query), _timed(query, key, mask, labels, is_causal):
         request = _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid, prior)
-        out, lse = dense.empty_output(query, value)
         if request.settings.auxiliary:
+            out, lse = dense.empty_output(query, value)
             return out, lse, *dense.attend_to_all(request, out, lse)
         context.keep_for_backward()
         now = context.current()
@@ -54,10 +54,10 @@ def attention(
             try:
                 request.settings = _overridden(request.settings, now.override)
                 slot = advice.slot if prior is None else None
-                return out, lse, *forward.forward(request, out, lse, advice.module, slot)
+                return forward.forward(request, advice.module, slot)
             except DenseFallback as fallback:  # leaving this clause frees what the attempt allocated
                 reason, request.settings = fallback.reason, advice.settings
-        return out, lse, *dense.stay_dense(request, out, lse, advice.module, reason)
+        return dense.stay_dense(request, advice.module, reason)
 
 
 @attention.register_fake

@@ -69,7 +69,7 @@ def disable(model_or_pipe: Target) -> Target:
 
 def compile_pipeline(
     pipe: Target,
-    dense_steps: float = 1,
+    dense_steps: float | None = None,
     *,
     dense_last_steps: float = 0,
     dense_layers: Iterable[int] = (),

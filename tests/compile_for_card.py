@@ -8,6 +8,7 @@ A line has the kernel's shared memory and its spills, in bytes, and counts its s
 
 import argparse
 import collections
+import dataclasses
 import json
 import pathlib
 import re
@@ -20,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 
 from sparse_compile.kernels.methods import method_of, parse
-from sparse_compile.kernels.runtime import backward, dense, dispatch, first_call, forward
+from sparse_compile.kernels.runtime import backward, dispatch, first_call, forward
 from sparse_compile.kernels.spec.masks import Mask
 from sparse_compile.kernels.spec.request import Hints, Request
 
@@ -41,14 +42,19 @@ class AbsentCard:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def attend(dim, mask=None, trains=False, queries=TOKENS, heads=2, dtype=torch.bfloat16, grid_hint=None, **options):
+def attend(
+    dim, mask=None, trains=False, queries=TOKENS, heads=2, dtype=torch.bfloat16, grid_hint=None, reuses=False, **options
+):
     q, k = torch.zeros(1, heads, queries, dim, dtype=dtype), torch.zeros(1, 2, TOKENS, dim, dtype=dtype)
     settings = parse({"min_tokens": 0, "replay": False, **options})
     method = method_of(settings)
-    settings = method.with_grid(method.for_training(settings) if trains else method.for_inference(settings))
+    settings = method.with_grid(method.for_training(settings) if trains else settings)
     request = Request(q, k, k, 0.1, mask or Mask(), settings, hints=Hints(grid_hint))
-    out, lse = dense.empty_output(q, k)
-    blocks, saved = forward.forward(request, out, lse, "", None)
+    out, lse, blocks, saved = forward.forward(request, "", None)
+    if reuses:
+        again = dispatch.completed(dataclasses.replace(request, carries=True))
+        again.carried = dispatch.solve(again, out, lse)[0].carried
+        dispatch.solve(again, out, lse)
     if trains:
         backward.backward(request, blocks, saved, out, out, lse, lse)
     return request
@@ -73,7 +79,8 @@ def presets(dim):
 # Between them, every option of every kernel is both on and off.
 CASES = {
     "default": attend,
-    "gridded": lambda dim: attend(dim, grid_hint=(4, 16, 16)),
+    "gridded": lambda dim: attend(dim, grid_hint=(4, 16, 16), reuses=True),
+    "training": lambda dim: attend(dim, trains=True),
     "padded": lambda dim: attend(
         dim, mask_of(1, torch.bool), heads=4, grid_hint=(4, 15, 16), protect=[(960, 990)], precision="int8"
     ),
@@ -116,7 +123,7 @@ if __name__ == "__main__":
     parser.add_argument("backend", choices=["portable", "hopper"])
     parser.add_argument("cases", nargs="+", help=f"NAME:HEAD_SIZE, with a name from {', '.join(CASES)}")
     parser.add_argument("--lower-only", action="store_true")
-    parser.add_argument("--only", default="", help="a part of the names of the kernels to compile")
+    parser.add_argument("--only", default="", help="a pattern for the names of the kernels to compile")
     arguments, cache = parser.parse_args(), tempfile.TemporaryDirectory()
     capability, backend, cases = arguments.capability, arguments.backend, arguments.cases
     if arguments.lower_only:
@@ -124,6 +131,6 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentCard(capability))
     with dispatch.only(backend):
         compilers = first_call.rehearse(lambda: [CASES[name](int(dim)) for name, dim in (x.split(":") for x in cases)])
-    kernels = [compile() for compile in compilers if arguments.only in compile.func.__self__.__name__]
+    kernels = [compile() for compile in compilers if re.search(arguments.only, compile.func.__self__.__name__)]
     for kernel in dict.fromkeys(kernels):
         print(json.dumps(described(kernel, cache.name)))

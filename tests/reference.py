@@ -1,13 +1,15 @@
 """Attention in fp64 on whole matrices, and the inputs and comparisons that the tests share."""
 
+import dataclasses
 import math
 
 import torch
 import torch.nn.functional as F
 
-from sparse_compile.kernels import ops
 from sparse_compile.kernels.methods import parse
-from sparse_compile.kernels.sdpa.decide import settings_text
+from sparse_compile.kernels.runtime import dense, dispatch
+from sparse_compile.kernels.spec.masks import Mask
+from sparse_compile.kernels.spec.request import Hints, Request
 
 EPSILON = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2}
 
@@ -21,9 +23,15 @@ def head_errors(got, want):
     return (got.double() - want.double()).norm(dim=(-2, -1)) / want.double().norm(dim=(-2, -1))
 
 
+def centred_errors(got, want):
+    """For each head, relative to how much its output varies."""
+    mean = want.double().mean(-2, keepdim=True)
+    return head_errors(got - mean, want - mean)
+
+
 def assert_close(got, want, tolerance=None):
     assert got.shape == want.shape
-    assert error(got, want) <= (tolerance or EPSILON[got.dtype])
+    assert (found := error(got, want)) <= (tolerance or EPSILON[got.dtype]), f"the relative error is {found:.3g}"
 
 
 def for_query_heads(x, q):
@@ -61,35 +69,80 @@ def random_index(batch, heads, rows, columns, kept):
     return torch.rand(batch, heads, rows, columns).argsort(-1)[..., :kept].int()
 
 
-def run_op(q, k, v, mask=None, is_causal=False, **options):
-    """As in training: the output, the pattern, and the query and key orders."""
-    settings = settings_text(parse({"min_tokens": 0, **options}), trains=True)
-    out, _, blocks, orders = ops.attention(q, k, v, mask, None, None, None, is_causal, settings)
-    return out, blocks, orders[..., : q.shape[2]].long(), orders[..., q.shape[2] :].long()
+def solved(q, k, v, mask=None, is_causal=False, hints=Hints(), trains=False, **options):  # noqa: B008
+    """The output of one chunk, and the plan behind it."""
+    settings = dataclasses.replace(parse({"min_tokens": 0, **options}), trains=trains)
+    mask = Mask.of(mask, None, None, is_causal, k.shape[2])
+    request = dispatch.completed(Request(q, k, v, q.shape[3] ** -0.5, mask, settings, hints=hints, carries=True))
+    out, lse = dense.empty_output(q, v)
+    return out, dispatch.solve(request, out, lse)[0]
 
 
-def summarised_attention(q, k, v, blocks, block_size, q_order=None, k_order=None, visible=None, slope=None):
-    """What `auto` should give for its own pattern: kept keys exactly, and mean keys for the dropped ones."""
-    n_q, n_k, size = q.shape[2], k.shape[2], min(64, block_size[1])
+def cluster_of_each(queries):
+    """At most 16 clusters, of whole units of 512 queries, or of 128 if there are too few."""
+    unit = 512 if queries > 15 * 512 else 128
+    units = -(-queries // unit)
+    count = min(16, units)
+    return sum(torch.arange(queries) // unit >= cluster * units // count for cluster in range(count)) - 1
+
+
+def with_summaries(q, k, v, blocks, block_size, summaries, slope=None, visible=None):
+    """Kept keys exactly, and the given summaries for the dropped ones. Returns the output and their share of it.
+
+    `summaries` are keys, values and natural log weights, each (batch, heads, clusters, key blocks, ...).
+    """
+    n_q, n_k, scale = q.shape[2], k.shape[2], q.shape[3] ** -0.5
     q, k, v = q.double(), for_query_heads(k, q).double(), for_query_heads(v, q).double()
-    visible = torch.ones(1, dtype=torch.bool, device=q.device) if visible is None else visible
-    visible = visible.expand(*q.shape[:3], n_k)
-    if q_order is not None:
-        q_order, k_order = for_query_heads(q_order, q).long(), for_query_heads(k_order, q).long()
-        q, visible = q.take_along_dim(q_order[..., None], 2), visible.take_along_dim(k_order[:, :, None], 3)
-        k, v = (x.take_along_dim(k_order[..., None], 2) for x in (k, v))
+    visible = (q.new_ones(1, dtype=torch.bool) if visible is None else visible).expand(*q.shape[:3], n_k)
     states = pairs_of(blocks, block_size, n_q, n_k)
     assert visible[states == 3].all(), "a summary stands for a hidden key"
     assert not visible[states == 0].any(), "a visible key is neither kept nor summarised"
-    whole = n_k // size * size
-    exact = torch.zeros_like(q[..., :1]).masked_fill(~(visible & (states != 3)), -math.inf)
-    summary = torch.full_like(q[..., :1], math.log(size)).masked_fill(states[..., :whole:size] != 3, -math.inf)
-    k, v = (torch.cat([x, x[:, :, :whole].unflatten(2, (-1, size)).mean(3)], 2) for x in (k, v))
-    is_summary = (torch.arange(k.shape[2], device=q.device) >= n_k).to(v).expand(v.shape[:3])[..., None]
-    out, share = attention(q, k, torch.cat([v, is_summary], 3), torch.cat([exact, summary], 3)).split(v.shape[3], 3)
-    if slope is not None:
-        out = out + share * (q @ for_query_heads(slope, q).double())
-    return out if q_order is None else out.take_along_dim(q_order.argsort(2)[..., None], 2)
+    keys, values, log_weights = (x.double()[:, :, :, : blocks.shape[3]] for x in summaries)
+    own = F.one_hot(cluster_of_each(n_q)).T.to(q)[..., None]
+    far = ((q[:, :, None] @ keys.mT * scale + log_weights.nan_to_num(0, 0, 0)[:, :, :, None]) * own).sum(2)
+    near = (q @ k.mT * scale).masked_fill(~visible | (states == 3), -math.inf)
+    weights = torch.cat([near, far.masked_fill(states[..., :: block_size[1]] != 3, -math.inf)], 3).softmax(3)
+    near, far = weights.nan_to_num(0).split([n_k, blocks.shape[3]], 3)
+    out, share = near @ v + (far[:, :, None] * own @ values).sum(2), far.sum(3, keepdim=True)
+    return out if slope is None else out + share * (q @ for_query_heads(slope, q).double()), share[..., 0]
+
+
+def planned_attention(q, k, v, plan, visible=None):
+    """What `auto` should give for its own order, clusters, pattern and exact rows, by the definitions."""
+    problem, n_k, block, scale = plan.problem, k.shape[2], plan.problem.block_size[1], q.shape[3] ** -0.5
+    dense_out = attention(q, k, v, visible)
+    q, k, v = q.double(), for_query_heads(k, q).double(), for_query_heads(v, q).double()
+    visible = (q.new_ones(1, dtype=torch.bool) if visible is None else visible).expand(*q.shape[:3], n_k)
+    if problem.q_order is not None:
+        q_order, k_order = (for_query_heads(order, q).long()[..., None] for order in (problem.q_order, plan.k_order))
+        q, dense_out = q.take_along_dim(q_order, 2), dense_out.take_along_dim(q_order, 2)
+        k, v, visible = (
+            k.take_along_dim(k_order, 2),
+            v.take_along_dim(k_order, 2),
+            visible.take_along_dim(k_order.mT, 3),
+        )
+
+    count = int(cluster_of_each(q.shape[2]).max()) + 1
+    centres, variances = (x[:, :, :count, None, None].double() for x in plan.summarised.clusters[:2])
+    keys, values, real = (
+        F.pad(x, (0, 0, 0, -n_k % block)).unflatten(2, (-1, block))[:, :, None] for x in (k, v, visible[:, :, -1:].mT)
+    )
+    logits = (centres * keys).sum(5, keepdim=True) * scale
+    weights = logits.softmax(4)
+    summary_k, summary_v = ((weights * x).sum(4, keepdim=True) for x in (keys, values))
+    raised = (weights * variances * (keys - summary_k).square()).sum((4, 5)) * scale**2 / 2
+    log_weights = logits.logsumexp((4, 5)) - (centres * summary_k).sum((4, 5)) * scale + raised.clamp(max=2)
+    slope = None
+    if problem.slope is not None:
+        away = (keys - (keys * real).sum(4, keepdim=True) / real.sum(4, keepdim=True).clamp(min=1)) * real
+        slope = away.flatten(2, 4).mT @ values.flatten(2, 4) * scale / real.sum((2, 3, 4, 5))[..., None, None]
+        summary_v = summary_v - centres @ slope[:, :, None, None]
+    summaries = summary_k[..., 0, :], summary_v[..., 0, :], log_weights
+    out = with_summaries(q, k, v, problem.blocks, problem.block_size, summaries, slope, visible)[0]
+    if problem.exact_rows is not None:
+        is_exact = (problem.exact_rows[:, :, None] == torch.arange(q.shape[2], device=q.device)[:, None]).any(3)
+        out = dense_out.where(is_exact[..., None], out)
+    return out if problem.q_order is None else out.take_along_dim(q_order.argsort(2), 2)
 
 
 def gradients(function, tensors, d_out):

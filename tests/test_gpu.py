@@ -64,7 +64,9 @@ def test_the_workspace_is_bounded_and_flat(heads, tokens, dim, calls, options):
     for _ in range(calls):
         assert sc.attention(*qkv, **options)[0, :, -1].isfinite().all()
     assert torch.cuda.memory_allocated() == before
-    assert torch.cuda.max_memory_allocated() - before - qkv[0].nbytes <= 1.5 * qkv.nbytes
+    assert torch.cuda.max_memory_allocated() - before - qkv[0].nbytes <= min(
+        2 * qkv.nbytes, max(640 * 2**20, 2 * qkv.nbytes / heads)
+    )
 
 
 def test_new_lengths_compile_nothing(monkeypatch):
@@ -102,8 +104,7 @@ def test_the_order_is_the_same_on_a_full_card():
     """Its programs wait for each other, so a missing fence would show here."""
     q, k = torch.randn(2, 2, 20, 40000, 64, dtype=torch.bfloat16, device="cuda")
     planner = backends.load("portable").planner
-    statistics = planner.sample_statistics(q, k, None, None, True)
-    first, *others = (planner.content_order(q, k, statistics, None, None, Description("qk", 8)) for _ in range(8))
+    first, *others = (planner.content_order(q, k, None, None, Description("qk", 8)) for _ in range(8))
     assert (first.sort().values == torch.arange(40000, device="cuda")).all()
     assert all(torch.equal(first, other) for other in others)
 

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import EPSILON, assert_close, attention, causal, clustered, gradients, run_op
+from reference import EPSILON, assert_close, attention, causal, clustered, gradients, solved
 
 import sparse_compile as sc
 from sparse_compile.kernels import ops
@@ -104,7 +104,7 @@ def test_future_values_never_reach_earlier_rows(fast_path, future):
 
 def test_hidden_blocks_are_skipped_and_density_counts_visible_pairs():
     q, k, v = torch.randn(3, 1, 1, 1024, 32)
-    assert (run_op(q, k, v, causal(1024, 1024)[None, None], keep=1.0)[1] == SKIP).sum() == 28
+    assert (solved(q, k, v, causal(1024, 1024)[None, None], keep=1.0)[1].problem.blocks == SKIP).sum() == 28
     with sc.record() as log:
         sc.attention(q, k, v, is_causal=True, preset="sla", block_size=(128, 128), keep=0.01, min_tokens=0)
     diagonal, others = 8 * 128 * 129 // 2, 7 * 128 * 128

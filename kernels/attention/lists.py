@@ -7,19 +7,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..primitives.clusters import cluster_of, first_summary, summary_stride
 from ..primitives.launch import Kernel
-from ..primitives.tiles import address, place, strided
-from ..spec import pattern
+from ..primitives.tiles import address, place, strided, visible_keys
+from ..spec import pattern, summaries
 from ..spec.problem import Problem
 
 SKIP = tl.constexpr(pattern.SKIP)
 PARTIAL = tl.constexpr(pattern.PARTIAL)
 WHOLE = tl.constexpr(pattern.WHOLE)
 SUMMARY = tl.constexpr(pattern.SUMMARY)
-SUMMARY_TOKENS = tl.constexpr(pattern.SUMMARY_TOKENS)
 NARROW = tl.constexpr(pattern.NARROW)
+NARROW_ROWS = tl.constexpr(128)  # narrow key blocks come with query blocks of this size
 GATHERED = tl.constexpr(pattern.GATHERED)
-LOG_SUMMARY_TOKENS = tl.constexpr(4.1588830833596715)
 LARGEST_TOTAL = tl.constexpr(2.0**64)  # of a row's weights: it leaves as much range again for the values
 
 
@@ -28,13 +28,13 @@ class Lists(NamedTuple):
 
     entries: Tensor  # (rows, columns): a row's PARTIAL blocks, then its WHOLE ones, of which any shared ones come last
     ends: Tensor  # (rows, FIELDS)
-    bits: Tensor  # int32 (rows, words): for a forward kernel, whether each summary key stands in
+    biases: Tensor  # fp16 (rows, padded columns): the log weight of each summary that stands in, or -inf
 
 
 # The fields of `ends`: where the partial blocks end, and the unshared whole ones, and all the whole ones; the column
-# after the last SUMMARY block; a flag, 0 at first, by which one kernel asks another to do the row again; and, in the
-# first row, a count of the jobs that programs have taken.
-PARTIAL_END, OWN_END, WHOLE_END, SUMMARY_END, REDO, TICKETS, FIELDS = map(tl.constexpr, range(7))
+# after the last SUMMARY block; a flag, 0 at first, by which one kernel asks another to do the row again; in the first
+# row, a count of the jobs that programs have taken; and the first of the row's summaries, within its key head.
+PARTIAL_END, OWN_END, WHOLE_END, SUMMARY_END, REDO, TICKETS, FIRST_SUMMARY, FIELDS = map(tl.constexpr, range(8))
 
 
 class Loop(NamedTuple):
@@ -44,6 +44,7 @@ class Loop(NamedTuple):
     whole: Any  # the first whole tile
     summary: Any  # the first summary tile
     end: Any
+    first_summary: Any  # the row at which that tile starts
 
 
 @triton.jit
@@ -51,16 +52,11 @@ def _row_length(columns, BLOCK: tl.constexpr):
     return (columns + GATHERED - 1) // GATHERED * GATHERED if BLOCK == NARROW else columns
 
 
-@triton.jit
-def _word_count(columns, BLOCK: tl.constexpr):
-    """Enough for whole tiles."""
-    return (columns * max(1, BLOCK // SUMMARY_TOKENS) + 127) // 128 * 4
-
-
 @Kernel
-@triton.jit(do_not_specialize=["heads", "rows", "columns", "row_stride", "column_stride"])
-def sparse_attn_lists(blocks, lists, heads, rows, columns, row_stride, column_stride, PAIRED: tl.constexpr,
-                      BLOCK: tl.constexpr, SUMMARIES: tl.constexpr, CHUNK: tl.constexpr):  # fmt: skip
+@triton.jit(do_not_specialize=["heads", "group", "n_q", "rows", "columns", "row_stride", "column_stride"])
+def sparse_attn_lists(blocks, log_weights, lists, heads, group, n_q, rows, columns, row_stride, column_stride,
+                      PAIRED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK: tl.constexpr,
+                      CHUNK: tl.constexpr):  # fmt: skip
     row, b, h = place(rows, heads)
     blocks += (b * heads + h) * rows * columns
     own, partner = blocks + row.to(tl.int64) * row_stride, blocks + (row ^ 1).to(tl.int64) * row_stride
@@ -93,43 +89,41 @@ def sparse_attn_lists(blocks, lists, heads, rows, columns, row_stride, column_st
         tl.store(ends + field, tl.where(count > spare, count, 0))
     tl.store(ends + SUMMARY_END, last_summary)
     tl.store(ends + REDO + tl.arange(0, 2), 0)
-    if SUMMARIES:
-        words, bit = _word_count(columns, BLOCK), tl.arange(0, 32)[None, :]
-        for start in range(0, words, CHUNK // 32):
-            word = start + tl.arange(0, CHUNK // 32)
-            block = (word[:, None] * 32 + bit) // max(1, BLOCK // SUMMARY_TOKENS)
-            stands = tl.load(own + block, mask=block < columns, other=SKIP) == SUMMARY
-            target = lists.bits + tl.program_id(0).to(tl.int64) * words + word
-            tl.store(target, tl.sum(stands.to(tl.int32) << bit, 1), mask=word < words)
+    if log_weights is not None:
+        cluster, stride = cluster_of(row * BLOCK_Q, n_q), summary_stride(columns)
+        tl.store(ends + FIRST_SUMMARY, first_summary(h % group, cluster, n_q, columns))
+        log_weights += first_summary(b * heads + h, cluster, n_q, columns)
+        for start in range(0, stride, CHUNK):
+            column = start + tl.arange(0, CHUNK)
+            stands = tl.load(own + column, mask=column < columns, other=SKIP) == SUMMARY
+            bias = tl.where(stands, tl.load(log_weights + column, mask=column < stride), -float("inf"))
+            tl.store(lists.biases + tl.program_id(0).to(tl.int64) * stride + column, bias, mask=column < stride)
 
 
-def build_lists(
-    blocks: Tensor, inverted: bool = False, paired: bool = False, block: int = 0, summaries: bool = False
-) -> Lists:
+def build_lists(blocks: Tensor, inverted: bool = False, paired: bool = False, problem: Problem | None = None) -> Lists:
     """Lists of key blocks for each query block or, inverted, of query blocks for each key block.
 
-    With `paired`, a block is shared if rows 2i and 2i + 1 both keep it whole. `summaries` asks for the bits. They and
-    narrow blocks need `block`, the key block's size.
+    With `paired`, a block is shared if rows 2i and 2i + 1 both keep it whole. A forward kernel gives its `problem`,
+    which may have narrow blocks and summaries.
     """
     batch, heads, rows, columns = blocks.shape
     strides = (columns, 1)
     if inverted:
         rows, columns, strides = columns, rows, strides[::-1]
-    count = batch * heads * rows
-    length = pattern.cdiv(columns, pattern.GATHERED) * pattern.GATHERED if block == pattern.NARROW else columns
+    count, is_narrow = batch * heads * rows, problem is not None and problem.is_narrow
+    length = pattern.cdiv(columns, pattern.GATHERED) * pattern.GATHERED if is_narrow else columns
     entries = blocks.new_empty(count, length, dtype=torch.int16 if columns <= 2**15 else torch.int32)
-    ends = blocks.new_empty(count, FIELDS.value, dtype=torch.int32)
-    words = pattern.cdiv(columns * max(1, block // pattern.SUMMARY_TOKENS), 128) * 4
-    lists = Lists(entries, ends, ends.new_empty(count, words) if summaries else ends)
-    block = block if summaries or block == pattern.NARROW else 0  # one compiled kernel serves the other sizes
+    biases = ends = blocks.new_empty(count, FIELDS.value, dtype=torch.int32)
+    log_weights, group, n_q, block_q = None, 1, 0, 0  # one compiled kernel serves all that have no summaries
+    if problem is not None and problem.summaries:
+        log_weights, group, n_q = problem.summaries.log_weights, problem.group, problem.query_slots
+        biases, block_q = log_weights.new_empty(count, summaries.summary_stride(columns)), problem.block_size[0]
+    lists = Lists(entries, ends, biases)
     sparse_attn_lists[count](
-        blocks, lists, heads, rows, columns, *strides, paired, block, summaries, CHUNK=256, num_warps=1
-    )
+        blocks, log_weights, lists, heads, group, n_q, rows, columns, *strides, paired, block_q,
+        pattern.NARROW * is_narrow, CHUNK=256, num_warps=1,
+    )  # fmt: skip
     return lists
-
-
-def forward_lists(problem: Problem, paired: bool = False) -> Lists:
-    return build_lists(problem.blocks, paired=paired, block=problem.block_size[1], summaries=bool(problem.summaries))
 
 
 @Kernel
@@ -165,19 +159,22 @@ def _tiles(blocks, BLOCK: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def start_loop(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr, LAST: tl.constexpr = WHOLE_END):
+def start_loop(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr, LAST: tl.constexpr = WHOLE_END,
+               SUMMARIES: tl.constexpr = False):  # fmt: skip
     """With LAST = OWN_END the loop leaves out the shared blocks."""
     ends = lists.ends + row * FIELDS
     whole, summary = _tiles(tl.load(ends + PARTIAL_END), BLOCK, TILE), _tiles(tl.load(ends + LAST), BLOCK, TILE)
-    summary_tiles = _tiles(tl.load(ends + SUMMARY_END), max(1, BLOCK // SUMMARY_TOKENS), TILE)
-    return Loop(lists.entries + row * _row_length(columns, BLOCK), whole, summary, summary + summary_tiles)
+    end, first = summary, summary
+    if SUMMARIES:
+        end, first = summary + _tiles(tl.load(ends + SUMMARY_END), 1, TILE), tl.load(ends + FIRST_SUMMARY)
+    return Loop(lists.entries + row * _row_length(columns, BLOCK), whole, summary, end, first)
 
 
 @triton.jit
 def start_shared_loop(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr):
     first = tl.load(lists.ends + row * FIELDS + OWN_END)
     tiles = (tl.load(lists.ends + row * FIELDS + WHOLE_END) - first) * (BLOCK // TILE)
-    return Loop(lists.entries + row * columns + first, tiles * 0, tiles, tiles)
+    return Loop(lists.entries + row * columns + first, tiles * 0, tiles, tiles, tiles)
 
 
 @triton.jit
@@ -206,14 +203,10 @@ def tiles_of(loop, KIND: tl.constexpr):
 
 
 @triton.jit
-def tile_start(loop, i, KIND: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.constexpr):
-    """The first token, or summary key, of tile `i`."""
-    if KIND == SUMMARY:
-        start = (i - loop.summary) * TILE
-    else:
-        entry = i // (BLOCK // TILE)
-        start = (tl.load(loop.entries + entry).to(tl.int32) - entry) * BLOCK + i * TILE
-    return start
+def tile_start(loop, i, BLOCK: tl.constexpr, TILE: tl.constexpr):
+    """The first token of tile `i`, which is no wider than a block."""
+    entry = i // (BLOCK // TILE)
+    return (tl.load(loop.entries + entry).to(tl.int32) - entry) * BLOCK + i * TILE
 
 
 @triton.jit
@@ -222,7 +215,10 @@ def tile_blocks(loop, i, KIND: tl.constexpr, BLOCK: tl.constexpr, TILE: tl.const
     blocks = ()
     for j in tl.static_range(max(1, TILE // BLOCK)):
         entry = (i - loop.summary if KIND == SUMMARY else i) * max(1, TILE // BLOCK) // max(1, BLOCK // TILE) + j
-        block = entry if KIND == SUMMARY else tl.load(loop.entries + entry, mask=i < loop.summary, other=0)
+        if KIND == SUMMARY:
+            block = loop.first_summary // BLOCK + entry
+        else:
+            block = tl.load(loop.entries + entry, mask=i < loop.summary, other=0)
         blocks += (block.to(tl.int32),)  # type: ignore[assignment]
     return blocks
 
@@ -232,7 +228,7 @@ def tile_columns(loop, i, blocks, lanes, KIND: tl.constexpr, BLOCK: tl.constexpr
     """The tokens, or summary keys, of tile `i`. `lanes` counts through a tile."""
     TILE: tl.constexpr = lanes.shape[0]
     if KIND == SUMMARY:
-        columns = (i - loop.summary) * TILE + lanes
+        columns = loop.first_summary + (i - loop.summary) * TILE + lanes
     elif BLOCK >= TILE:
         columns = blocks[0] * BLOCK + ((BLOCK // TILE - 1) & i) * TILE + lanes
     else:
@@ -246,7 +242,7 @@ def tile_columns(loop, i, blocks, lanes, KIND: tl.constexpr, BLOCK: tl.constexpr
 def tile_scales(int8, b, h, blocks, lanes, n_k, KIND: tl.constexpr, BLOCK: tl.constexpr):
     """The scale of a tile's INT8 keys: one number, or a row of them where the tile holds several blocks."""
     table = int8.summary_scales if KIND == SUMMARY else int8.key_scales
-    length = n_k // min(BLOCK, SUMMARY_TOKENS) if KIND == SUMMARY else n_k
+    length = 2**31 - 1 if KIND == SUMMARY else n_k
     scales = tl.load(address(table, b, h, blocks[0]), mask=blocks[0] * BLOCK < length, other=0.0)
     for j in tl.static_range(1, len(blocks)):
         scale = tl.load(address(table, b, h, blocks[j]), mask=blocks[j] * BLOCK < length, other=0.0)
@@ -255,36 +251,20 @@ def tile_scales(int8, b, h, blocks, lanes, n_k, KIND: tl.constexpr, BLOCK: tl.co
 
 
 @triton.jit
-def summary_bits(lists, row, columns, loop, i, lanes, BLOCK: tl.constexpr):
-    """What `hide_summaries` needs for tile `i`.
-
-    In a product's layout only bits 1 and 2 of a lane differ between threads. The rest of both folds to constants.
-    """
-    WORDS: tl.constexpr = lanes.shape[0] // 32
-    words, bits = lists.bits + row * _word_count(columns, BLOCK) + (i - loop.summary) * WORDS, lanes * 0
-    for j in tl.static_range(WORDS):
-        bits = tl.where((lanes & 96) == 32 * j, tl.load(words + j) >> (lanes & 6), bits)
-    return bits
+def summary_biases(lists, row, columns, loop, i, lanes):
+    """What tile `i`'s summaries add to their base-2 logits."""
+    start = tl.multiple_of(row * summary_stride(columns) + (i - loop.summary) * lanes.shape[0], 32)
+    return tl.load(lists.biases + start + lanes)
 
 
 @triton.jit
-def hide_summaries(s, bits, lanes):
-    """Masks the summary keys that stand for no dropped block."""
-    return tl.where((bits & (1 << (lanes & 25)) != 0)[None, :], s, -float("inf"))
-
-
-@triton.jit
-def summary_octaves(BLOCK: tl.constexpr):
-    """A summary key weighs 2 to this power. The forward kernels take it off the running maximum, and add it back."""
-    return 5.0 if BLOCK == NARROW else 6.0
-
-
-@triton.jit
-def summary_bias(row_of_blocks, summaries, n_k, scale, BLOCK_K: tl.constexpr):
-    """What the backward kernels add to unscaled products with summary keys: log n where one stands in, or -inf."""
-    block = summaries // (BLOCK_K // SUMMARY_TOKENS)
-    state = tl.load(row_of_blocks + block, mask=block < n_k // BLOCK_K, other=SKIP)
-    return tl.where(state == SUMMARY, LOG_SUMMARY_TOKENS / scale, -float("inf"))
+def kept_keys(narrow_blocks, mask, b, h, first_row, columns, n_k):
+    """`visible_keys` for a backward kernel's PARTIAL tile, less the narrow blocks that a summary stood for."""
+    visible = visible_keys(mask, b, h, columns, n_k)
+    if narrow_blocks is not None:
+        row = address(narrow_blocks, b, h, first_row // NARROW_ROWS)
+        visible &= tl.load(row + columns // NARROW, mask=columns < n_k, other=SKIP) != SUMMARY
+    return visible
 
 
 @triton.jit

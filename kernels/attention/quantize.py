@@ -83,18 +83,23 @@ def sparse_attn_round_values(v, real_keys, ranges, rounded, heads, length, DIM: 
 
 
 def prepare(problem: Problem, fp16_values: bool = False) -> Prepared:
-    k, v, (summary_k, summary_v) = problem.k, problem.v, problem.summaries or (None, None)
+    k, v, (summary_k, summary_v) = problem.k, problem.v, (problem.summaries or (None, None))[:2]
     if not problem.precision.quantizes:
         return Prepared(k, v, summary_k, summary_v)
-    real, block = problem.mask.real_keys(k.shape[1]), problem.block_size[1]
-    centre = sample_means(k, real)  # softmax ignores any centre, so an estimate is enough
-    k, scales = _round_keys(k, real, centre, block)
-    summary_k, summary_scales = (None, scales) if summary_k is None else _round_keys(summary_k, None, centre, block)
-    int8, ranges = Int8(strided(centre), strided(scales), strided(summary_scales)), None
+    real, block = problem.real_keys, problem.block_size[1]
+    if problem.rounded is None:
+        centre = sample_means(k, real)  # softmax ignores any centre, so an estimate is enough
+        k, scales = _round_keys(k, real, centre, block)
+        summary_k, summary_scales = (None, scales) if summary_k is None else _round_keys(summary_k, None, centre, block)
+        problem.rounded = k, summary_k, Int8(strided(centre), strided(scales), strided(summary_scales))
+    (k, summary_k, int8), ranges = problem.rounded, None
     if fp16_values:
-        ranges = _ranges(v, real)  # a summary is a mean, so they hold for it too
+        ranges = v.new_zeros(*v.shape[:2], padded(v.shape[3]), dtype=torch.float32)
+        _widen(ranges, v, real)
+        if summary_v is not None:
+            _widen(ranges, summary_v, None)
+            summary_v = _round_values(summary_v, None, ranges)
         v = _round_values(v, real, ranges)
-        summary_v = None if summary_v is None else _round_values(summary_v, None, ranges)
     return Prepared(k, v, summary_k, summary_v, int8, ranges)
 
 
@@ -109,13 +114,11 @@ def _round_keys(k: Tensor, real: Tensor | None, centre: Tensor, block: int) -> t
     return rounded, scales
 
 
-def _ranges(v: Tensor, real: Tensor | None) -> Tensor:
+def _widen(ranges: Tensor, v: Tensor, real: Tensor | None) -> None:
     batch, heads, length, dim = v.shape
-    ranges = v.new_zeros(batch, heads, padded(dim), dtype=torch.float32)
     sparse_attn_value_ranges[batch * heads * cdiv(length, SPAN.value)](
         strided(v), strided(real), ranges, heads, length, dim, padded(dim)
     )
-    return ranges
 
 
 def _round_values(v: Tensor, real: Tensor | None, ranges: Tensor) -> Tensor:

@@ -1,186 +1,251 @@
-"""The default method: order the tokens, rank blocks, keep each head's best, and summarise the rest.
+"""The default method: order the tokens, summarise the blocks, score them, keep each head's best, and mend the odd rows.
 
-Summary keys follow Sol-Attn and PISA.
+Summary keys follow Sol-Attn and PISA, and their variance term DecoupAttn.
 """
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import private
-from ..attention.reference import blocks as reference
 from ..planning import Planner
-from ..planning.reference.pool import summarise
-from ..spec.checks import SelfTestError, assert_near
-from ..spec.masks import Mask
-from ..spec.pattern import NARROW, SUMMARY, cdiv, padded, per_block, to_slots, token_flags
-from ..spec.planning import MOST_ODD_ROWS, PROBES, Ends, Pins, fold, row_shards, shard_size, slope_shards
-from ..spec.request import Hints, Plan, Request
+from ..planning.segments import find_segments, shares_by_row
+from ..spec import planning
+from ..spec.pattern import NARROW, WIDE_BLOCKS, cdiv, padded, per_block, to_slots, token_flags
+from ..spec.planning import (
+    CHECKING,
+    CHOOSING,
+    FINE_SUB_BLOCK,
+    OUTLIERS,
+    SUB_BLOCK,
+    Aim,
+    Budget,
+    Pins,
+    Reads,
+    Sloped,
+    Summarised,
+)
+from ..spec.problem import Problem
+from ..spec.request import Plan, Request
 from ..spec.settings import Settings
+from ..spec.summaries import cluster_count, summary_stride
+from .auto_self_test import check_auto
 from .base import Method, refuse_together
-from .orders import Orders, find_orders
+from .causal import causal_bits, no_clusters
+from .orders import find_orders
 
 DEFAULT_TARGET_ERROR = 0.05
-FINE, COARSE = (128, NARROW), (128, 128)
-FINE_KEYS_PER_CHANNEL = 2048  # beyond this a fine pattern and its lists would outweigh the head's q, k and v
-# Beyond this, small heads keep so few blocks that finer ones cost more in summaries and planning than they save. The
-# steps of a generation, which has a grid, aim lower and keep more.
-FINE_KEYS_OF_SMALL_HEADS = 32768
+NARROW_BLOCKS = (128, NARROW)
+# Beyond this, a lone call's small heads keep so few blocks that narrow ones cost more in summaries than they save.
+NARROW_KEYS_OF_SMALL_HEADS = 32768
+NARROW_KEYS_PER_CHANNEL = 2048  # beyond this a narrow pattern and its lists would outweigh the head's q, k and v
+FINE_KEYS = 12288  # beyond this so few blocks are kept that finer scores cost more than they save
 READ_ROWS = 8  # at each end: a class token and its registers, or a token that is pooled
 LAST_PROMPT_ROWS = 64  # the question at the end of a prompt
+MOST_EXACT_ROWS = 1 + LAST_PROMPT_ROWS + planning.MOST_ODD_ROWS
+
+
+class Carried(NamedTuple):
+    """The part of a plan that outlasts its call. With `keep` nothing would measure an old pattern, so it has none."""
+
+    k_order: Tensor | None = None
+    q_order: Tensor | None = None  # where it is not the keys'
+    bits: Tensor | None = None  # uint8 (batch, heads, query blocks, key blocks / 8): which are dropped
+    outliers: Tensor | None = None  # int32 (batch, key heads, OUTLIERS): key slots, then -1s
+    native: Tensor | None = None
+    exact_rows: Tensor | None = None  # only for the backward pass
 
 
 class Auto(Method):
     name = "auto"
-    defaults: ClassVar[dict[str, Any]] = {"block_size": FINE}
+    defaults: ClassVar[dict[str, Any]] = {"block_size": NARROW_BLOCKS}
     own_options = ("target_error",)
     takes_narrow_blocks = stands_for_dense = True
-    carried_type = Orders
+    carried_type = Carried
 
     def settings(self, given: Mapping[str, Any]) -> Settings:
         refuse_together(given, "keep", "target_error")
-        settings = super().settings(given if "keep" in given else {"target_error": DEFAULT_TARGET_ERROR, **given})
-        return self.for_inference(settings) if settings.block_size == FINE else settings
-
-    def for_training(self, settings: Settings) -> Settings:
-        return dataclasses.replace(super().for_training(_coarse(settings)), inference=None)
-
-    def for_inference(self, settings: Settings) -> Settings:
-        return settings if settings.inference else dataclasses.replace(settings, inference=True)
+        return super().settings(given if "keep" in given else {"target_error": DEFAULT_TARGET_ERROR, **given})
 
     def for_inputs(self, request: Request) -> Settings:
-        keys, width = request.k.shape[2], padded(request.k.shape[3])
-        is_small = width <= 64 and not request.hints.grid and not request.mask.depends_on_query
-        too_long = keys > (FINE_KEYS_OF_SMALL_HEADS if is_small else FINE_KEYS_PER_CHANNEL * width)
-        return _coarse(request.settings) if too_long or _is_exact(request) else request.settings
+        settings, (keys, dim) = request.settings, request.k.shape[2:]
+        is_small = padded(dim) <= 64 and not request.carries and not request.mask.depends_on_query
+        longest = NARROW_KEYS_OF_SMALL_HEADS if is_small else NARROW_KEYS_PER_CHANNEL * padded(dim)
+        too_long = settings.block_size == NARROW_BLOCKS and keys > longest
+        return dataclasses.replace(settings, block_size=WIDE_BLOCKS) if too_long else settings
 
     def label(self, settings: Settings) -> str:
         return f"keep {settings.keep}" if settings.keep else f"target_error {settings.target_error}"
 
+    def saves(self, settings: Settings) -> bool:
+        return bool(settings.trains)
+
+    def pattern_shape(self, q: Tensor, k: Tensor, settings: Settings) -> tuple[int, ...]:
+        """Returns the shape of the `bits`."""
+        *rows, columns = super().pattern_shape(q, k, settings)
+        return (*rows, cdiv(columns, 8) if settings.trains else 0)
+
     def saved_shape(self, q: Tensor, k: Tensor, settings: Settings, prior: Tensor | None) -> tuple[int, ...]:
-        """The query order, then the key order."""
-        return (*k.shape[:2], 0 if settings.inference else q.shape[2] + k.shape[2])
+        """Returns room for the query order, the key order and each query head's exact rows."""
+        size: Any = q.shape[2] + k.shape[2] + q.shape[1] // torch.sym_max(k.shape[1], 1) * MOST_EXACT_ROWS
+        return (*k.shape[:2], size if settings.trains else 0)
 
     def workspace(self, request: Request) -> int:
-        q, k, v, block = request.q, request.k, request.v, request.settings.block_size[1]
-        group, width = q.shape[1] // k.shape[1], padded(max(q.shape[3], v.shape[3]))
-        queries, keys = (size // k.shape[:2].numel() for size in (q.nbytes, k.nbytes + v.nbytes))
-        of_block = (2 + 4 / shard_size(k.shape[2], block)) * width / fold(block, width) + 8
-        probed = 0 if request.settings.keep else PROBES * of_block * cdiv(k.shape[2], block)
-        exact = _exact_rows(request)[1] * row_shards(k.shape[2]) * 2 * width  # made once the probes' memory is free
-        ordered = keys if _is_ordered(request) else 0
-        matrices = 4 * width**2 * (group + 1 + slope_shards(k.shape[2]))
-        return int(ordered + group * max(probed, exact) + matrices + (queries + keys) // 10)
+        """Adds the ordered keys and the summaries to the larger of what selecting and what attending need."""
+        (heads, n_q, dim), (key_heads, n_k, value_dim) = request.q.shape[1:], request.v.shape[1:]
+        (block_q, block_k), size, width = request.settings.block_size, request.q.element_size(), padded(value_dim)
+        stride, of_row = summary_stride(cdiv(n_k, block_k)), planning.row_shards(n_k) * 4 * width
+        probes = 0 if request.settings.keep else planning.PACKED_PROBES if request.mask.may_pack else planning.PROBES
+        sums = cdiv(n_k, min(block_k, planning.RECORD)) * (2 * width // planning.fold(block_k, width) + 8)
+        selecting = probes * (sums + of_row) + (n_q + n_k) * 2 * padded(dim) // FINE_SUB_BLOCK
+        attending = 2 * cdiv(n_q, block_q) * stride + (probes + Reads(1, LAST_PROMPT_ROWS).capacity(n_q)) * of_row
+        of_head = cluster_count(n_q) * stride * (dim + value_dim) * size + max(selecting, attending) + 8 * n_q
+        ordered = n_k * (dim + value_dim) * size if _is_ordered(request) else 0
+        return heads // key_heads * of_head + ordered + 16 * n_k + 4 * padded(dim) * width * planning.slope_shards(n_k)
 
     def plan(self, request: Request, planner: Planner) -> Plan:
-        q, k, v, mask, settings = request.q, request.k, request.v, request.mask, request.settings
         if _is_exact(request):
-            return Plan(request.whole())
-        real = mask.real_keys(k.shape[1])
-        real_queries = mask.real_queries(q.shape[2], k.shape[2], k.shape[1])
-        is_ordered = _is_ordered(request)
-        statistics = planner.sample_statistics(q, k, real_queries, real, covariances=is_ordered and not request.carried)
-
-        orders = q_order = k_order = None
-        if is_ordered:
-            q_order, k_order = orders = request.carried or find_orders(request, statistics, real, planner)
-            mask = mask.reordered(k_order, q.shape[1], has_gaps=False)
-
-        states, (ends, capacity) = request.states(mask), _exact_rows(request)
-        keys = planner.pool_keys(k, v, statistics, k_order, real, request.scale, settings.block_size[1])
-        query_means, oddness = planner.pool_queries(q, statistics, q_order, real_queries, ends)
-        rows = planner.pick_rows(oddness, ends, capacity)
-        pins = _pins(request, keys.pinned, q_order, k_order)
-        ranking = planner.rank_blocks(query_means, keys, states, pins, request.scale, settings.block_size)
-        problem = dataclasses.replace(
-            request.problem(ranking.ranks), k=keys.k, v=keys.v, mask=mask, q_order=q_order, summaries=keys.summaries
-        )
-        problem.exact_rows = rows.exact if capacity else None
-        if orders and settings.block_size == FINE:  # one slope serves all rows, so they must all see the same keys
-            problem.slope = planner.fit_slope(keys, states, request.scale)
-
-        if settings.target_error is None:
-            shares = (settings.keep or 1) - rows.share
-        else:
-            target = settings.target_error * request.hints.strictness
-            shares = planner.choose_share(problem, ranking, rows.probes, target)
-        problem.blocks = planner.keep_best(ranking, states, shares)
-        return Plan(problem, k_order, orders, torch.cat(orders, 2) if orders and not settings.inference else None)
+            return self.plan_dense(request)
+        carried = request.carried or _ordered(request, planner)
+        problem, summarised = _summarised(request, carried, planner)
+        states, plan = request.states(problem.mask), Plan(problem, carried.k_order, summarised=summarised)
+        if request.trains_causally and carried.bits is None:
+            carried = Carried(bits=causal_bits(request, planner))
+        if carried.bits is None:
+            plan = _selected(request, plan._replace(carried=carried), states, planner)
+            return _to_finish(request, plan, None, planner)
+        problem.blocks, problem.exact_rows = planner.keep_same(problem, states, carried.bits), carried.exact_rows
+        if request.trains_causally or carried.exact_rows is not None:
+            return _with_results(plan, request, carried)
+        return _to_finish(request, plan._replace(carried=carried), _aim(request, problem, states, CHECKING), planner)
 
     def plan_dense(self, request: Request) -> Plan:
-        given = torch.cat(
-            [torch.arange(x.shape[2], dtype=torch.int32, device=x.device) for x in (request.q, request.k)]
-        )
-        return Plan(request.whole(), saved=given.repeat(*request.k.shape[:2], 1))
+        if not request.settings.trains:
+            return Plan(request.whole())
+        bits = request.q.new_zeros(self.pattern_shape(request.q, request.k, request.settings), dtype=torch.uint8)
+        return _with_results(Plan(request.whole()), request, Carried(bits=bits))
 
-    def rebuild(self, request: Request, blocks: Tensor, saved: Tensor) -> Plan:
-        if _is_exact(request):
-            return Plan(request.problem(blocks))
-        q_order, k_order = saved.tensor_split([request.q.shape[2]], 2)
-        if _is_ordered(request):
-            plan = Plan(request.reordered(blocks, q_order, k_order, has_gaps=False), k_order)
-        else:
-            plan = Plan(request.problem(blocks))
-        plan.problem.summaries = summarise(plan.problem.k, plan.problem.v, plan.problem.summary_tokens)
-        return plan
+    def restored(self, request: Request, pattern: Tensor, saved: Tensor) -> Carried:
+        (batch, heads, n_q, _), n_k = request.q.shape, request.k.shape[2]
+        q_order, k_order, rows = saved.tensor_split([n_q, n_q + n_k], 2)
+        orders = (k_order, q_order) if _is_ordered(request) else (None, None)
+        bits = pattern[..., : self.pattern_shape(request.q, request.k, request.settings)[3]].contiguous()
+        rows = rows.reshape(batch, heads, -1)[..., : _reads(request).capacity(n_q)]
+        return Carried(orders[0], orders[1], bits, exact_rows=rows)
 
     def self_test(self, planner: Planner, like: Request) -> None:
-        """Shuffled clusters, which only a working order and ranking can attend to sparsely and well."""
-        with torch.device("cpu"):
-            generator = torch.Generator().manual_seed(0)
-            cluster = torch.randperm(2048, generator=generator) % 8
-
-            def clustered(dim: int) -> Tensor:
-                centres = F.normalize(torch.randn(8, dim, generator=generator), dim=1)
-                noise = 0.1 * dim**-0.5 * torch.randn(2048, dim, generator=generator)
-                return (centres[cluster] + noise).to(like.q.dtype)[None, None]
-
-            k, v = clustered(like.k.shape[3]), clustered(like.v.shape[3])
-            keys, values = k.to(like.q.device), v.to(like.q.device)
-            settings = self.settings({"block_size": like.settings.block_size, "inference": like.settings.inference})
-            request = Request(keys, keys, values, 8.0, Mask(), settings, hints=Hints(like.hints.grid and (8, 16, 16)))
-            problem = self.plan(request, planner).problem.to(k.device)
-            if (problem.blocks == SUMMARY).float().mean() < 0.25:
-                raise SelfTestError("planning found no sparsity in clustered tokens")
-            reference.forward(problem, out := torch.empty_like(v), torch.empty(v.shape[:3], dtype=torch.float32))
-            assert_near([out], [private.sdpa(k.float(), k.float(), v.float(), scale=8.0)], 0.1)
-
-
-def _coarse(settings: Settings) -> Settings:
-    return dataclasses.replace(settings, block_size=COARSE) if settings.block_size == FINE else settings
+        check_auto(self, planner, like)
 
 
 def _is_exact(request: Request) -> bool:
-    return request.settings.keep == 1 or request.k.shape[2] <= _coarse(request.settings).block_size[1]
+    return request.settings.keep == 1 or request.k.shape[2] <= WIDE_BLOCKS[1]
 
 
 def _is_ordered(request: Request) -> bool:
     return not _is_exact(request) and request.mask.allows_reordering(request.k.shape[1])
 
 
-def _exact_rows(request: Request) -> tuple[Ends, int]:
-    """The rows that are exact because users read them, and the most that may be exact in all."""
-    queries = request.q.shape[2]
-    if not request.settings.inference:
-        return Ends(0, 0), 0
+def _sub_block(request: Request) -> int:
+    """Finer scores fit the call that they were made for, and not the steps after it."""
+    is_fine = request.target is not None and not request.carries and request.k.shape[2] <= FINE_KEYS
+    return FINE_SUB_BLOCK if is_fine else SUB_BLOCK
+
+
+def _ordered(request: Request, planner: Planner) -> Carried:
+    return Carried(*find_orders(request, planner)) if _is_ordered(request) else Carried()
+
+
+def _sloped(request: Request) -> Sloped | None:
+    """One slope serves all rows, so they must all see the same keys. No summary stands for a protected one."""
+    settings, k = request.settings, request.k
+    if not _is_ordered(request) or settings.block_size not in (NARROW_BLOCKS, WIDE_BLOCKS):
+        return None
+    real = request.mask.real_keys(k.shape[1])
+    if not settings.protect:
+        return Sloped(real)
+    ordinary = ~token_flags(settings.protect, k.shape[2], k.device)
+    return Sloped(ordinary if real is None else ordinary & real)
+
+
+def _summarised(request: Request, carried: Carried, planner: Planner) -> tuple[Problem, Summarised]:
+    """Returns the problem in order, with its summaries and no pattern yet."""
+    q, k, k_order = request.q, request.k, carried.k_order
+    problem = request.problem(None)
+    problem.q_order = k_order if carried.q_order is None else carried.q_order
+    clusters = no_clusters(request) if request.trains_causally else None
+    summarised = planner.summarise(problem, k_order, request.mask.real_keys(k.shape[1]), _sloped(request), clusters)
+    problem.k, problem.v, problem.summaries = summarised[:3]
+    if k_order is not None:
+        problem.mask = request.mask.reordered(k_order, q.shape[1], has_gaps=False)
+    return problem, summarised
+
+
+def _selected(request: Request, plan: Plan, states: Tensor, planner: Planner) -> Plan:
+    """Scores the blocks, and keeps as many as the target or `keep` asks for."""
+    problem, summarised, carried, sub = plan.problem, plan.summarised, plan.carried, _sub_block(request)
+    assert summarised is not None
+    query_means, odd = planner.pool_queries(problem, summarised.clusters, reads := _reads(request), sub)
+    keys = planner.pool_keys(problem, summarised.clusters, carried.k_order, sub)
+    ranking = planner.rank_blocks(problem, query_means, keys, states, _pins(request, problem, carried), sub)
+    budget = Budget.of_rows(reads, request.q.shape[2])
+    if aim := _aim(request, problem, states, CHOOSING):
+        choice = planner.choose(problem, summarised, ranking, odd, aim, budget)
+        outliers = planner.pick(keys.priorities, Budget(0, OUTLIERS, OUTLIERS))[0]
+        shares = shares_by_row(choice.shares, aim.segments)
+        carried, plan = carried._replace(outliers=outliers, native=choice.native), plan._replace(shares=shares)
+    else:  # the exact rows count in `keep`, so they are picked now
+        problem.exact_rows, taken = planner.pick(odd, budget)
+        shares = torch.rsub(taken[..., None].float(), request.settings.keep or 1, alpha=1 / request.q.shape[2])
+    problem.blocks, bits = planner.keep_best(problem, states, ranking, shares)
+    return plan._replace(carried=carried._replace(bits=bits))
+
+
+def _to_finish(request: Request, plan: Plan, check: Aim | None, planner: Planner) -> Plan:
+    """Adds what follows the forward kernel: finding the bad rows, making them exact, and any `check` of the result."""
+    problem, summarised, carried = plan.problem, plan.summarised, plan.carried
+    assert summarised is not None
+    if request.target is not None:
+        problem.shares = request.q.new_empty(request.q.shape[:3], dtype=torch.float32)
+
+    def finish(out: Tensor, lse: Tensor) -> Plan:
+        if request.target is not None:
+            suspects = planner.watch(problem, summarised.clusters, carried.outliers, reads := _reads(request), lse)
+            problem.exact_rows = planner.pick(suspects, Budget.of_rows(reads, request.q.shape[2]))[0]
+        errors = planner.mend(problem, summarised, check, out, lse)
+        lasting = carried._replace(bits=None) if request.target is None else carried
+        return _with_results(plan._replace(carried=lasting, errors=errors), request, carried)
+
+    return plan._replace(native=carried.native, finish=finish)
+
+
+def _aim(request: Request, problem: Problem, states: Tensor, phase: int) -> Aim | None:
+    if request.target is None:
+        return None
+    real = request.real_queries
+    if real is not None and problem.q_order is not None:
+        real = to_slots(real.expand_as(problem.q_order), problem.q_order)
+    segments = find_segments(problem, states, None if real is None else ~real, phase)
+    return Aim(request.target, segments, bool(request.settings.reads_lse))
+
+
+def _reads(request: Request) -> Reads:
+    queries, real = request.q.shape[2], request.real_queries
+    places = None if real is None else real.cumsum(2, dtype=torch.int32)
     if request.mask.depends_on_query:
-        ends = Ends(1, min(LAST_PROMPT_ROWS, cdiv(queries, 32)))
-    else:
-        ends = Ends(*[min(READ_ROWS, cdiv(queries, 256))] * 2)
-    return ends, sum(ends) + min(MOST_ODD_ROWS, queries // 64)
+        return Reads(1, min(LAST_PROMPT_ROWS, cdiv(queries, 32)), places)
+    return Reads(count := min(READ_ROWS, cdiv(queries, 256)), count, places)
 
 
-def _pins(request: Request, pinned_keys: Tensor, q_order: Tensor | None, k_order: Tensor | None) -> Pins:
-    settings, n_q, n_k = request.settings, request.q.shape[2], request.k.shape[2]
+def _pins(request: Request, problem: Problem, carried: Carried) -> Pins:
+    settings, n_q, n_k, q_order = request.settings, request.q.shape[2], request.k.shape[2], problem.q_order
     # In text order a block's first rows look at the end of the block before it.
     band = 2 if q_order is None else int(n_q == n_k)
     lag = max(0, n_k - n_q) // max(settings.block_size) if q_order is None and not request.mask.causal else 0
     if not settings.protect:
-        return Pins(pinned_keys, None, band, lag)
+        return Pins(None, None, band, lag)
 
     def protected_blocks(tokens: int, order: Tensor | None, size: int) -> Tensor:
         flags = token_flags(settings.protect, tokens, request.q.device)
@@ -189,4 +254,16 @@ def _pins(request: Request, pinned_keys: Tensor, q_order: Tensor | None, k_order
         return per_block(flags, size, 2, torch.any)
 
     queries = protected_blocks(n_q, q_order, settings.block_size[0]).expand(*request.k.shape[:2], -1)
-    return Pins(pinned_keys | protected_blocks(n_k, k_order, settings.block_size[1]), queries, band, lag)
+    return Pins(protected_blocks(n_k, carried.k_order, settings.block_size[1]), queries, band, lag)
+
+
+def _with_results(plan: Plan, request: Request, carried: Carried) -> Plan:
+    """Adds what the op returns for the backward pass: see `saved_shape`."""
+    if not request.settings.trains:
+        return plan
+    q, k, problem = request.q, request.k, plan.problem
+    given = (torch.arange(x.shape[2], dtype=torch.int32, device=x.device).expand(*k.shape[:2], -1) for x in (q, k))
+    orders = given if problem.q_order is None else (problem.q_order, carried.k_order)
+    rows = q.new_empty(*q.shape[:2], 0, dtype=torch.int32) if problem.exact_rows is None else problem.exact_rows
+    rows = F.pad(rows, (0, MOST_EXACT_ROWS - rows.shape[2]), value=-1).view(*k.shape[:2], -1)
+    return plan._replace(pattern=carried.bits, saved=torch.cat([*orders, rows], 2))  # type: ignore[list-item]

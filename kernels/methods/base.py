@@ -43,11 +43,7 @@ class Method(abc.ABC):
         return settings
 
     def for_training(self, settings: Settings) -> Settings:
-        return dataclasses.replace(settings, with_lse=True)
-
-    def for_inference(self, settings: Settings) -> Settings:
-        """A method that marks them `inference` returns no pattern, and a backward pass plans again, `for_training`."""
-        return settings
+        return dataclasses.replace(settings, with_lse=True, trains=True)
 
     def for_inputs(self, request: Request) -> Settings:
         """The settings that suit the sizes of one call."""
@@ -75,9 +71,11 @@ class Method(abc.ABC):
         if prior is not None:
             raise ValueError(f"preset {self.name!r} takes no history and no scores")
 
+    def saves(self, settings: Settings) -> bool:
+        """Says whether the op returns its pattern. Without one, a backward pass plans again."""
+        return True
+
     def pattern_shape(self, q: Tensor, k: Tensor, settings: Settings) -> tuple[int, ...]:
-        if settings.inference:
-            return (*q.shape[:2], 0, 0)
         return (*q.shape[:2], cdiv(q.shape[2], settings.block_size[0]), cdiv(k.shape[2], settings.block_size[1]))
 
     def saved_shape(self, q: Tensor, k: Tensor, settings: Settings, prior: Tensor | None) -> tuple[int, ...]:
@@ -97,6 +95,10 @@ class Method(abc.ABC):
     def plan_dense(self, request: Request) -> Plan:
         """A plan that keeps every block, in the form that `rebuild` expects."""
         return Plan(request.whole())
+
+    def restored(self, request: Request, pattern: Tensor, saved: Tensor) -> Any:
+        """Returns the op's results as carried state, if `plan` can start from that. Otherwise `rebuild` is asked."""
+        return None
 
     def rebuild(self, request: Request, blocks: Tensor, saved: Tensor) -> Plan:
         """The forward pass's plan, for the backward pass."""

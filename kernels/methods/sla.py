@@ -3,10 +3,11 @@
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..planning import Planner
-from ..spec.pattern import PARTIAL, SKIP, per_block
+from ..spec.pattern import PARTIAL, SKIP, WHOLE, per_block
 from ..spec.request import Plan, Request
 from ..spec.settings import share_of
 from .base import Method
@@ -43,6 +44,8 @@ def top_k(request: Request, planner: Planner, rules: Rules) -> Tensor:
     assert settings.keep is not None
     states = request.states(mask)
     query_means, key_means = planner.block_moments(request.q, block_q).means, _centred_key_means(request, planner)
+    if request.trains_causally:  # a block's first row must not hear of its later ones
+        query_means = F.pad(query_means[:, :, :-1], (0, 0, 1, 0))
     rows, columns = query_means.shape[2], key_means.shape[2]
 
     blocks = states.new_empty(*query_means.shape[:3], columns)
@@ -51,6 +54,8 @@ def top_k(request: Request, planner: Planner, rules: Rules) -> Tensor:
         part = slice(first, first + at_once)
         state = states[:, :, part] if states.shape[2] > 1 else states
         scores, visible = grouped_product(query_means[:, :, part], key_means), state != SKIP
+        if request.trains_causally:  # nor of keys that it cannot see
+            scores = scores.where(state == WHOLE, 0)
         rules.adjust(scores, first)
         # Partial blocks stay under a mask that varies by row: dropping one could leave a row with no key.
         extra = (state == PARTIAL) if mask.depends_on_query else torch.zeros_like(visible)
@@ -69,6 +74,8 @@ def top_k(request: Request, planner: Planner, rules: Rules) -> Tensor:
 def _centred_key_means(request: Request, planner: Planner) -> Tensor:
     real, size = request.mask.real_keys(request.k.shape[1]), request.settings.block_size[1]
     means = planner.block_moments(request.k, size, real=real).means
+    if request.trains_causally:  # the centre changes no ranking but by rounding
+        return means
     tokens = means.new_ones(1, 1, request.k.shape[2]) if real is None else real
     counts = per_block(tokens, size, 2, torch.sum)[..., None]
     return means - ((means * counts).sum(2, keepdim=True) / counts.sum(2, keepdim=True)).nan_to_num(0, 0, 0)

@@ -1,77 +1,108 @@
-"""The stages that choose blocks. Tensors are (batch, heads, tokens, dim) unless a docstring says otherwise."""
+"""The stages that choose blocks. `reference` states each in PyTorch, and `portable` has its Triton kernels.
+
+Tensors are (batch, heads, tokens, dim) unless a docstring says otherwise. `real` is false for padded keys, in the
+tokens' own order: bool (batch or 1, key heads or 1, tokens).
+"""
 
 from typing import Protocol
 
 from torch import Tensor
 
-from ..spec.planning import Description, Ends, Moments, Pins, Pooled, Ranking, Rows, Statistics
+from ..spec.planning import (
+    Aim,
+    Budget,
+    Choice,
+    Description,
+    Moments,
+    Pins,
+    Pooled,
+    Priorities,
+    Ranking,
+    Reads,
+    Sloped,
+    Summarised,
+)
 from ..spec.problem import Problem
 from ..spec.settings import Grid
+from ..spec.summaries import Clusters
 
 
-class Planner(Protocol):
-    """The stages that the methods choose blocks with. `plain` states each one in PyTorch."""
-
-    def sample_statistics(
-        self, q: Tensor, k: Tensor, real_queries: Tensor | None, real: Tensor | None, covariances: bool
-    ) -> Statistics:
-        """From a fixed sample of each head's real tokens. `real` is bool (batch or 1, key heads or 1, tokens).
-
-        Only `content_order` reads the covariances. Without `covariances` their rows are left unwritten.
-        """
-
+class Order(Protocol):
     def content_order(
-        self,
-        q: Tensor,
-        k: Tensor,
-        statistics: Statistics,
-        real: Tensor | None,
-        classes: Tensor | None,
-        description: Description,
+        self, q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | None, description: Description
     ) -> Tensor:
-        """An int32 permutation (batch, key heads, tokens) that brings together tokens that act alike."""
+        """Returns an int32 permutation (batch, key heads, tokens) that brings together tokens that act alike."""
 
     def cube_order(self, grid: Grid, start: int, k: Tensor) -> Tensor:
-        """int32 (1, 1, keys): the grid's Z-order, in which runs of 8, 64 or 512 are cubes. The other tokens follow."""
+        """Returns int32 (1, 1, keys): the grid's Z-order, whose runs of 8, 64 or 512 are cubes, and then the rest."""
 
     def choose_order(
         self, q: Tensor, k: Tensor, real: Tensor | None, content: Tensor, given: Tensor | None, cubes: Tensor | None
     ) -> Tensor:
-        """For each head, the order in whose blocks the logits vary least. Without `given`, that moves no token."""
+        """Gives each head the order in whose blocks the logits vary least. Without `given`, that moves no token."""
 
-    def pool_queries(
-        self, q: Tensor, statistics: Statistics, order: Tensor | None, real: Tensor | None, ends: Ends
-    ) -> tuple[Tensor, Tensor]:
-        """Each sub-block's mean, and each slot's oddness: inf for the `ends`, and -1 for padding."""
 
-    def pick_rows(self, oddness: Tensor, ends: Ends, capacity: int) -> Rows:
-        """The rows to compute exactly, and those to measure the error on."""
-
-    def pool_keys(
+class Summarise(Protocol):
+    def summarise(
         self,
-        k: Tensor,
-        v: Tensor,
-        statistics: Statistics,
-        order: Tensor | None,
+        problem: Problem,
+        k_order: Tensor | None,
         real: Tensor | None,
-        scale: float,
-        block: int,
-    ) -> Pooled:
-        """The keys and values in order, with their summaries and their sub-blocks' statistics."""
+        sloped: Sloped | None,
+        clusters: Clusters | None = None,
+    ) -> Summarised:
+        """Puts the problem's keys and values in order, and summarises them for the clusters of its ordered queries."""
 
-    def fit_slope(self, keys: Pooled, states: Tensor, scale: float) -> Tensor:
-        """How values vary with keys inside a narrow block, averaged over a sample of the whole, unpinned ones."""
+    def add_summary_gradients(
+        self, problem: Problem, clusters: Clusters, rows: list[Tensor], gradients: list[Tensor]
+    ) -> Tensor:
+        """Adds the summaries' part to the gradients of q, k and v, and returns their share of each row's weight.
+
+        `rows` are the output, its gradient, the log-sum-exp and its gradient. All is in order. The slope is left out.
+        """
+
+
+class Score(Protocol):
+    def pool_queries(self, problem: Problem, clusters: Clusters, reads: Reads, sub: int) -> tuple[Tensor, Priorities]:
+        """Returns the mean of every `sub` queries, and how much each row needs to be exact, by its query alone."""
+
+    def pool_keys(self, problem: Problem, clusters: Clusters, order: Tensor | None, sub: int) -> Pooled:
+        """Returns the statistics of every `sub` keys."""
 
     def rank_blocks(
-        self, query_means: Tensor, keys: Pooled, states: Tensor, pins: Pins, scale: float, block_size: tuple[int, int]
+        self, problem: Problem, query_means: Tensor, keys: Pooled, states: Tensor, pins: Pins, sub: int
     ) -> Ranking:
-        """A byte for each block, which grows with what summarising it would lose."""
+        """Gives each block a byte, which grows with what summarising it would lose."""
 
-    def choose_share(self, problem: Problem, ranking: Ranking, probes: Tensor, target: float) -> Tensor:
-        """Each head's lowest share of blocks that meets the target on the rows that `probes` names."""
 
-    def keep_best(self, ranking: Ranking, states: Tensor, shares: Tensor) -> Tensor:
-        """The pattern that keeps each head's share of its blocks and summarises the rest."""
+class Select(Protocol):
+    def choose(
+        self, problem: Problem, summarised: Summarised, ranking: Ranking, odd: Priorities, aim: Aim, budget: Budget
+    ) -> Choice:
+        """Finds each segment's lowest share of blocks that meets the target on its probes."""
+
+    def keep_best(self, problem: Problem, states: Tensor, ranking: Ranking, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the pattern that keeps `shares` (batch, heads, query blocks or 1), and a bit for what it drops."""
+
+    def keep_same(self, problem: Problem, states: Tensor, bits: Tensor) -> Tensor:
+        """Returns the pattern that drops those blocks again, where a summary can still stand for them."""
+
+
+class Mend(Protocol):
+    def watch(self, problem: Problem, clusters: Clusters, outliers: Tensor, reads: Reads, lse: Tensor) -> Priorities:
+        """Rates how much each row needs to be exact, once the forward pass has run."""
+
+    def pick(self, priorities: Priorities, budget: Budget) -> tuple[Tensor, Tensor]:
+        """Returns int32 (batch, heads, capacity), the highest priorities' slots and then -1s; and their count."""
+
+    def mend(
+        self, problem: Problem, summarised: Summarised, aim: Aim | None, out: Tensor, lse: Tensor
+    ) -> Tensor | None:
+        """Computes the `exact_rows` densely. With an `aim` it returns the errors (batch, heads, segments)."""
+
+
+class Planner(Order, Summarise, Score, Select, Mend, Protocol):
+    """The five stages of `auto`, and the little that the presets need."""
 
     def block_moments(
         self,
@@ -82,10 +113,10 @@ class Planner(Protocol):
         squares: bool = False,
         copy: bool = False,
     ) -> Moments:
-        """The means of whole blocks."""
+        """Returns the means of full blocks."""
 
     def mark_index(self, index: Tensor, counts: Tensor | None, states: Tensor) -> Tensor:
-        """The pattern of a caller's lists of blocks."""
+        """Returns the pattern of a caller's lists of blocks."""
 
     def token_scores(self, visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Tensor:
-        """SparseVLM's scores."""
+        """Returns SparseVLM's scores."""

@@ -13,27 +13,27 @@ def scatter(i: Tensor) -> Tensor:
     return i * GOLDEN % 65536
 
 
-def spread_out(count: int, length: int | Tensor, device: torch.device) -> Tensor:
+def spread_out(count: int, length: int | Tensor, device: torch.device, phase: int = 1) -> Tensor:
     """One place from each of `count` equal stretches, and not the same one: even spacing could follow a period."""
     i = torch.arange(count, device=device)
-    return (i * 65536 + scatter(i + 1)) * length // (count * 65536)
+    return (i * 65536 + scatter(i + phase)) * length // (count * 65536)
 
 
 def zero_if_not_finite(x: Tensor) -> Tensor:
     return x.nan_to_num(0, 0, 0)
 
 
-def sample_table(x: Tensor, real: Tensor | None, with_covariance: bool) -> Tensor:
-    """One side of the `Statistics`."""
+def sample_rows(x: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """A fixed sample of each head's tokens in fp32, weights that add up to 1 over the real ones, and their mean."""
     tokens = scatter(torch.arange(SAMPLES, device=x.device)) * x.shape[2] // 65536
     rows = zero_if_not_finite(x[:, :, tokens].float())
     weights = torch.ones_like(rows[..., :1]) if real is None else real[:, :, tokens, None].float()
     weights /= weights.sum(2, keepdim=True).clamp(min=1)
-    mean = (rows * weights).sum(2, keepdim=True)
-    rows = rows - mean
-    variance = (rows.square() * weights).sum(2, keepdim=True)
-    covariance = rows.mT @ (rows * weights) if with_covariance else mean.new_empty(*x.shape[:2], x.shape[3], x.shape[3])
-    return torch.cat([covariance, mean, variance], 2)
+    return rows, weights, (rows * weights).sum(2, keepdim=True)
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def exp_(x: Tensor) -> Tensor:

@@ -127,6 +127,11 @@ def finite(x):
 
 
 @triton.jit
+def zero_if_not_finite(x):
+    return tl.where(finite(x), x, 0)
+
+
+@triton.jit
 def _key_values(mask, b, h, columns, n_k):
     return tl.load(address(mask.keys, b, h, columns * 0) + columns.to(tl.int64) * mask.keys.dim, columns < n_k, 0)
 
@@ -178,6 +183,12 @@ def online_softmax(s, top, total, unit):
     p = tl.exp2(s * unit[:, None] - new_top[:, None])
     decay = tl.exp2(top - new_top)
     return p, decay, new_top, total * decay + tl.sum(p, 1)
+
+
+@triton.jit
+def add_biases(s, unit, biases):
+    """Base-2 logits with a bias for each column."""
+    return s * unit[:, None] + biases.to(tl.float32)[None, :]
 
 
 @triton.jit

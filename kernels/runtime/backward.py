@@ -10,7 +10,7 @@ from ..spec.pattern import to_slots, to_tokens
 from ..spec.precision import PRECISIONS
 from ..spec.request import Plan, Request
 from ..spec.settings import Settings
-from . import dispatch, first_call
+from . import dispatch, first_call, summary_backward
 from .dense import is_short
 
 
@@ -23,30 +23,32 @@ def backward(
         raise RuntimeError(f"precision={settings.precision!r} is for inference and has no gradient: train without it")
     if not q.numel() or not k.numel():
         return [torch.zeros_like(x) for x in (q, k, v)]
-    if settings.inference:
-        request = dataclasses.replace(request, settings=method_of(settings).for_training(settings))
+    request, method = dispatch.completed(request), method_of(settings)
     if saved is None:
         plan = Plan(request.problem(blocks))
     elif is_short(request) or _sdpa_ran(settings, lse):  # so the forward pass is done again, with every block
         plan, out, lse = Plan(request.whole()), out.clone(), lse.clone()
         dispatch.forward(plan.problem, out, lse)
-    elif settings.inference:  # nothing was kept for this, so the forward pass is done again, as training does it
-        plan, out, lse = dispatch.plan(request), out.clone(), lse.clone()
-        dispatch.forward(plan.problem, out, lse)
+    elif not method.saves(settings):  # no gradient was expected, so the forward pass is done again
+        plan = dispatch.solve(request, out := out.clone(), lse := lse.clone())[0]
+    elif (carried := method.restored(request, blocks, saved)) is not None:
+        plan = dispatch.plan(dataclasses.replace(request, carried=carried))
     else:
-        plan = method_of(settings).rebuild(request, blocks, saved)
+        plan = method.rebuild(request, blocks, saved)
 
     problem, rows, q_order = plan.problem, [out, d_out, lse, d_lse], plan.problem.q_order
     problem.deterministic = bool(settings.deterministic) or torch.are_deterministic_algorithms_enabled()
     if q_order is not None:
         problem = dataclasses.replace(problem, q=to_slots(q, q_order), q_order=None)
         rows = [to_slots(x, q_order) for x in rows]
-    first_call.prepare("backward", request, lambda: dispatch.backward(problem, *rows))
-    dq, dk, dv, *of_summaries = dispatch.backward(problem, *rows)
-    for gradient, of_summary in zip((dk, dv), of_summaries):
-        size = problem.summary_tokens
-        summarised = gradient[:, :, : of_summary.shape[2] * size].unflatten(2, (-1, size))
-        summarised.add_(of_summary[:, :, :, None], alpha=1 / size)
+
+    def gradients() -> list[Tensor]:
+        if plan.summarised is None:
+            return dispatch.backward(problem, *rows)
+        return summary_backward.backward(problem, plan.summarised, plan.k_order, rows)
+
+    first_call.prepare("backward", request, gradients)
+    dq, dk, dv = gradients()
     if q_order is None or plan.k_order is None:
         return [dq, dk, dv]
     return [to_tokens(dq, q_order, q.shape[2]), *(to_tokens(x, plan.k_order, k.shape[2]) for x in (dk, dv))]

@@ -1,31 +1,46 @@
-"""Splits a call into groups of heads, so that its workspace stays within 1.5 times the size of q, k and v."""
+"""Runs a call a few heads at a time, so that its workspace stays small, and fewer still when memory runs out."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
 
 from ..methods import method_of
 from ..spec.pattern import cdiv
 from ..spec.precision import PRECISIONS
-from ..spec.request import Request
+from ..spec.request import Heads, Request, Tensors
 
-BUDGET = 1.35  # times the inputs; the rest of the bound is for what the estimate leaves out
-ALWAYS_FITS = 2**24  # bytes
+BUDGET = 1.75  # times the size of q, k and v
+MOST_BYTES = 576 * 2**20  # but for one key head, which may need more
+ALWAYS_FITS = 2**24
 
 
-def chunks(request: Request, branches: int = 1) -> Iterator[tuple[slice, slice]]:
-    """Slices of the batch and of the key heads. Each chunk is contiguous in a contiguous (batch, heads, ...) tensor.
+def in_chunks(request: Request, run: Callable[[Request, Heads], Tensors]) -> Tensors:
+    """Calls `run` on parts of the request, and joins its results, each (batch, heads or key heads, ...).
 
-    The batch is `branches` equal parts, and each is cut as it would be if it came alone.
+    An OutOfMemoryError gets out only when one key head does not fit.
     """
-    samples, heads = request.k.shape[0] // branches, request.k.shape[1]
-    size = _key_heads_at_once(request, samples)
+    size = key_heads_at_once(request)
+    while True:
+        try:
+            return _joined(request, run, list(chunks(request, size)))
+        except torch.OutOfMemoryError:
+            if size == 1:
+                raise
+        size //= 2
+
+
+def chunks(request: Request, size: int) -> Iterator[Heads]:
+    """Each chunk is contiguous in a contiguous (batch, heads, ...) tensor."""
+    samples, heads = request.k.shape[:2]
     samples_at_once, heads_at_once = max(1, size // heads), cdiv(heads, cdiv(heads, size))
-    for first in range(0, samples * branches, samples):
-        for b in range(first, first + samples, samples_at_once):
-            for h in range(0, heads, heads_at_once):
-                yield slice(b, min(b + samples_at_once, first + samples)), slice(h, min(h + heads_at_once, heads))
+    for b in range(0, samples, samples_at_once):
+        for h in range(0, heads, heads_at_once):
+            yield Heads(slice(b, b + samples_at_once), slice(h, h + heads_at_once), heads)
 
 
-def _key_heads_at_once(request: Request, samples: int) -> int:
+def key_heads_at_once(request: Request) -> int:
     q, k, v, settings = request.q, request.k, request.v, request.settings
     (n_q, dim), (n_k, value_dim), group = q.shape[2:], v.shape[2:], q.shape[1] // k.shape[1]
     if not q.is_cuda and n_k > settings.block_size[1]:
@@ -33,7 +48,20 @@ def _key_heads_at_once(request: Request, samples: int) -> int:
     blocks = group * cdiv(n_q, settings.block_size[0]) * cdiv(n_k, settings.block_size[1])
     queries, keys = group * n_q * dim * q.element_size(), n_k * (dim + value_dim) * q.element_size()
     quantized = keys if PRECISIONS[settings.precision].quantizes else 0
-    workspace = 4 * blocks + quantized + method_of(settings).workspace(request)  # 4: the lists and the flags
-    returned = 0 if settings.inference else blocks
-    budget = max(ALWAYS_FITS, samples * k.shape[1] * (BUDGET * (queries + keys) - returned))
-    return max(1, int(budget // workspace))
+    workspace = 3 * blocks + quantized + method_of(settings).workspace(request)  # 3: the pattern and its lists
+    count = math.prod(k.shape[:2])
+    budget = min(MOST_BYTES, max(ALWAYS_FITS, count * BUDGET * (queries + keys)))
+    return max(1, min(count, int(budget // workspace)))
+
+
+def _joined(request: Request, run: Callable[[Request, Heads], Tensors], parts: list[Heads]) -> Tensors:
+    if len(parts) == 1:
+        return run(request, Heads.every(request.k.shape[1]))
+    joined: dict[str, Tensor] = {}
+    for heads in parts:
+        part = request.part(heads)
+        for name, x in run(part, heads).items():
+            if name not in joined:
+                joined[name] = x.new_empty(len(request.k), x.shape[1] // part.k.shape[1] * heads.total, *x.shape[2:])
+            heads.put(joined[name], x)
+    return joined

@@ -1,7 +1,5 @@
 """A call of the op that stays dense, and the tensors that every call returns."""
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
@@ -13,11 +11,11 @@ from ..spec.shapes import outermost_first
 from . import dispatch, records
 
 
-def empty_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+def empty_output(q: Tensor, v: Tensor, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
     """Returns the output, laid out like q because models view it that way, and the log-sum-exp."""
     layout = (*outermost_first(q.stride()[:3]), 3)
-    out = torch.empty_permuted((*q.shape[:3], v.shape[3]), layout, dtype=q.dtype, device=q.device)
-    return out, q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+    out = torch.empty_permuted((*q.shape[:3], v.shape[3]), layout, dtype=q.dtype, device=device or q.device)
+    return out, out.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 def why_short(request: Request) -> reasons.Reason | None:
@@ -39,16 +37,17 @@ def dense(request: Request) -> Tensor:
     return private.sdpa(q, k, request.v, mask, 0.0, causal, scale=request.scale, enable_gqa=grouped)
 
 
-def stay_dense(
-    request: Request, out: Tensor, lse: Tensor, module: str, reason: reasons.Reason
-) -> tuple[Tensor, Tensor]:
-    """Fills `out` through SDPA unless the log-sum-exp is needed. SDPA gives none, and +inf stands for that."""
+def stay_dense(request: Request, module: str, reason: reasons.Reason) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the op's results from SDPA, unless the log-sum-exp is needed. +inf stands for a missing one."""
     records.add_dense(module, reason)
+    q, v = request.q, request.v
     if request.settings.with_lse:
-        return attend_to_all(request, out, lse)
-    out.copy_(dense(request))
-    lse.fill_(torch.inf)
-    return blank_results(request)
+        out, lse = empty_output(q, v)
+        return out, lse, *attend_to_all(request, out, lse)
+    out, (wanted, lse) = dense(request), empty_output(q, v, torch.device("meta"))
+    if out.stride() != wanted.stride() or out.storage_offset():
+        out = torch.empty_like(wanted, device=q.device).copy_(out)
+    return out, torch.full_like(lse, torch.inf, device=q.device), *blank_results(request)
 
 
 def attend_to_all(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,9 +57,8 @@ def attend_to_all(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, T
         lse.fill_(-torch.inf)
         return blank_results(request)
     method = method_of(request.settings)
-    if is_short(request) or request.settings.inference:  # the backward pass makes its own plan for these
-        trained = dataclasses.replace(request, settings=method.for_training(request.settings))
-        dispatch.forward(trained.whole(), out, lse)
+    if is_short(request) or not method.saves(request.settings):  # the backward pass makes its own plan for these
+        dispatch.forward(request.whole(), out, lse)
         return blank_results(request)
     plan = method.plan_dense(request)
     dispatch.forward(plan.problem, out, lse)
@@ -69,7 +67,7 @@ def attend_to_all(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, T
 
 def results(request: Request, plan: Plan) -> tuple[Tensor, Tensor]:
     if plan.saved is not None:
-        return plan.problem.blocks, plan.saved
+        return plan.problem.blocks if plan.pattern is None else plan.pattern, plan.saved
     shape = method_of(request.settings).saved_shape(request.q, request.k, request.settings, request.prior)
     return plan.problem.blocks, request.q.new_zeros(shape, dtype=torch.int32)
 

@@ -15,9 +15,11 @@ from ..backends import Backend, Name
 from ..methods import method_of
 from ..planning import Planner
 from ..spec.checks import SelfTestError
+from ..spec.precision import NATIVE
 from ..spec.problem import Problem
 from ..spec.reasons import DenseFallback, KernelsFailed
 from ..spec.request import Plan, Request
+from ..spec.summaries import Clusters
 from . import self_test, tape
 
 T = TypeVar("T")
@@ -84,12 +86,40 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
 def plan(request: Request) -> Plan:
     method, q, settings = method_of(request.settings), request.q, request.settings
     variant = (method.name, q.dtype, q.shape[3], request.v.shape[3], settings.block_size)
+    stages = (request.target is None, request.carries, settings.precision)
     return _planned(
         q,
-        (*variant, request.mask.kind, bool(settings.protect), bool(request.hints.grid)),
+        (*variant, request.mask.kind, bool(settings.protect), bool(request.hints.grid), *stages),
         lambda planner: method.self_test(planner, request),
         lambda planner: method.plan(request, planner),
         needs_kernels(request),
+    )
+
+
+def completed(request: Request) -> Request:
+    """Returns the request with the settings that suit its sizes, and with its target on the device."""
+    settings, target = method_of(request.settings).for_inputs(request), None
+    if settings.target_error is not None:
+        target = request.q.new_full((1,), settings.target_error * request.hints.strictness, dtype=torch.float32)
+    return dataclasses.replace(request, settings=settings, target=target)
+
+
+def solve(request: Request, out: Tensor, lse: Tensor) -> tuple[Plan, Name]:
+    """Plans a completed request, and fills `out` and `lse`."""
+    made, is_optional = plan(request), needs_kernels(request)
+    if made.native is not None:
+        forward(dataclasses.replace(made.problem, precision=NATIVE, active=made.native), out, lse, is_optional)
+        made.problem.active = ~made.native
+    path = forward(made.problem, out, lse, is_optional)
+    return made.finish(out, lse) if made.finish else made, path
+
+
+def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tensor], gradients: list[Tensor]) -> Tensor:
+    return _planned(
+        problem.q,
+        ("summary_gradients", problem.q.dtype, problem.head_sizes, problem.block_size),
+        lambda planner: self_test.check_summary_gradients(planner, problem),
+        lambda planner: planner.add_summary_gradients(problem, clusters, rows, gradients),
     )
 
 
@@ -113,7 +143,10 @@ def token_scores(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Te
 
 def _variant(problem: Problem) -> tuple[Hashable, ...]:
     sizes = (problem.q.shape[3], problem.v.shape[3], problem.block_size)
-    parts = (part is None for part in (problem.summaries, problem.slope, problem.exact_rows))
+    parts = (
+        part is None
+        for part in (problem.summaries, problem.slope, problem.active, problem.shares, problem.narrow_blocks)
+    )
     return problem.q.dtype, *sizes, problem.precision, *parts, problem.mask.kind
 
 

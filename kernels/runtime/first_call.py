@@ -23,7 +23,8 @@ def prepare(job: str, request: Request, function: Callable[[], Any]) -> None:
     """`function` does the named job for the request, and changes nothing but the outputs that the real call fills."""
     q, settings = request.q, request.settings
     sizes = (q.shape[3], request.v.shape[3], settings.block_size)
-    kind = (job, q.device, q.dtype, *sizes, settings.preset, settings.precision, request.mask.kind, request.hints.grid)
+    stages = (settings.preset, settings.precision, request.target is None, request.carries, request.carried is None)
+    kind = (job, q.device, q.dtype, *sizes, *stages, request.mask.kind, request.hints.grid)
     if kind in prepared or dispatch.forced or dispatch.fastest(q) == "plain" or not private.has_thread_modes():
         return
     if not q.is_cuda or torch.cuda.is_current_stream_capturing():

@@ -1,54 +1,54 @@
 """One attention call: split it into chunks, plan each with its method, and run the kernel."""
 
-import dataclasses
-from typing import Any
-
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..methods import method_of
-from ..spec.request import Plan, Request
-from . import dispatch, first_call, records, replay
+from ..spec.lengths import why_short_alone
+from ..spec.reasons import DenseFallback, OutOfMemory
+from ..spec.request import Heads, Plan, Request, Tensors
+from . import dispatch, first_call, records, replay, reuse
 from .carried import Slot
-from .chunks import chunks
-from .dense import attend_to_all, blank_results, dense, results
-from .records import Recorder
-from .replay import Tensors
-
-RESULTS = ("blocks", "saved")  # which a call that is marked `inference` leaves empty
+from .chunks import in_chunks
+from .dense import attend_to_all, blank_results, dense, empty_output, results
+from .records import Figures
 
 
-def forward(request: Request, out: Tensor, lse: Tensor, module: str, slot: Slot | None) -> tuple[Tensor, Tensor]:
-    """Fills `out` and `lse`, and returns the pattern and what the method saves beside it."""
-    q, method = request.q, method_of(request.settings)
-    request.settings = method.for_inputs(request)
-    slot = slot if method.carried_type else None
-    branches = len(slot.branches) if slot else 1
-    parts, recorder = list(chunks(request, branches)), records.start(module)
+def forward(request: Request, module: str, slot: Slot | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns the output, the log-sum-exp, the pattern and what the method saves beside it."""
+    method, given = method_of(request.settings), request.settings
+    if slot is None and request.q.is_cuda and (reason := why_short_alone(request.k.shape[2], given)):
+        raise DenseFallback(reason)
+    request.carries = slot is not None
+    request, recorder = dispatch.completed(request), records.start(module)
 
-    def run(part: Request, batch: slice, key_heads: slice, out: Tensor, lse: Tensor) -> Tensors:
-        if slot is None:
-            return _attend(part, out, lse, recorder)
-        branch, first = divmod(batch.start, len(q) // branches)
-        place = (method, branch, (first, key_heads.start, request.settings, part.q.shape, part.k.shape, q.device))
-        found = _attend(dataclasses.replace(part, carries=True, carried=slot.read(*place)), out, lse, recorder)
-        if state := {name: found[name] for name in method.carried_type._fields if name in found}:
-            slot.write(*place, method.carried_type(**state))
-        return found
+    def attend(request: Request, out: Tensor, lse: Tensor) -> Tensors:
+        def run(part: Request, heads: Heads) -> Tensors:
+            return _attend(part, heads.of(out), heads.of(lse), recorder)
 
-    if len(parts) == 1:
-        found = run(request, *parts[0], out, lse)
-        blocks, saved = blank_results(request) if request.settings.inference else (found[name] for name in RESULTS)
-    else:
-        blocks, saved = blank_results(request)
-        for batch, key_heads in parts:
-            of_queries = (batch, request.query_heads(key_heads))
-            found = run(request.part(batch, key_heads), batch, key_heads, out[of_queries], lse[of_queries])
-            if not request.settings.inference:
-                blocks[of_queries], saved[batch, key_heads] = found["blocks"], found["saved"]
-            del found  # before the next chunk's workspace is made
+        return in_chunks(request, run)
+
+    found = None
+    for carries in (True, False) if slot else (False,):
+        try:
+            out, lse = empty_output(request.q, request.v)
+            found = reuse.attend(request, out, lse, slot, attend) if slot and carries else attend(request, out, lse)
+            break
+        except torch.OutOfMemoryError:
+            if given.trained and not carries:  # dense attention would be another model
+                raise
+            out = lse = request.q  # frees them
+            if slot:
+                slot.store.give_up()
+    if found is None:
+        raise DenseFallback(OutOfMemory())
     if recorder:
-        recorder.finish(lambda: dense(request), out)
-    return blocks, saved
+        recorder.finish(request, Figures(*(found.get(name) for name in Figures._fields)), out, dense)
+    if not method.saves(given):
+        return out, lse, *blank_results(request)
+    missing = method.pattern_shape(request.q, request.k, given)[3] - found["pattern"].shape[3]  # with wider blocks
+    return out, lse, F.pad(found["pattern"], (0, missing)) if missing else found["pattern"], found["saved"]
 
 
 def forward_listed(request: Request, index: Tensor, counts: Tensor | None, out: Tensor, lse: Tensor) -> Tensor:
@@ -57,31 +57,30 @@ def forward_listed(request: Request, index: Tensor, counts: Tensor | None, out: 
         return attend_to_all(request, out, lse)[0]
     recorder = records.start("")
 
-    def attend(recorder: Recorder | None = None) -> Tensors:
+    def attend() -> Tensors:
         problem = request.problem(dispatch.mark_index(request.q, index, counts, request.states(request.mask)))
-        backend = dispatch.forward(problem, out, lse)
-        if recorder:
-            recorder.add(request, Plan(problem), backend, out)
-        return {"blocks": problem.blocks}
+        path = dispatch.forward(problem, out, lse)
+        return {"pattern": problem.blocks, **(recorder.figures(Plan(problem), path) if recorder else {})}
 
     first_call.prepare("listed", request, attend)
     if not recorder:
-        return replay.call(attend, request, {"out": out, "lse": lse, "index": index, "counts": counts})["blocks"]
-    blocks = attend(recorder)["blocks"]
-    recorder.finish(lambda: dense(request), out)
-    return blocks
+        return replay.call(attend, request, {"out": out, "lse": lse, "index": index, "counts": counts})["pattern"]
+    found = attend()
+    recorder.finish(request, Figures(*(found.get(name) for name in Figures._fields)), out, dense)
+    return found["pattern"]
 
 
-def _attend(request: Request, out: Tensor, lse: Tensor, recorder: Recorder | None) -> Tensors:
-    """One chunk. Returns "blocks", "saved" and the fields of the state to carry by name, as a replay needs."""
+def _attend(request: Request, out: Tensor, lse: Tensor, recorder: records.Recorder | None) -> Tensors:
+    """Runs one chunk. It returns by name, as a replay needs, what the op, a later step and the recorder want."""
 
-    def attend(recorder: Recorder | None = None) -> Tensors:
-        plan = dispatch.plan(request)
-        backend = dispatch.forward(plan.problem, out, lse, dispatch.needs_kernels(request))
-        if recorder:
-            recorder.add(request, plan, backend, out)
-        carried: dict[str, Any] = plan.carried._asdict() if request.carries and plan.carried else {}
-        return carried if request.settings.inference else dict(zip(RESULTS, results(request, plan)), **carried)
+    def attend(recorder: records.Recorder | None = None) -> Tensors:
+        plan, path = dispatch.solve(request, out, lse)
+        found = recorder.figures(plan, path) if recorder else {}
+        if method_of(request.settings).saves(request.settings):
+            found["pattern"], found["saved"] = results(request, plan)
+        if request.carries:
+            found |= reuse.to_carry(request, plan)
+        return found
 
     first_call.prepare("forward", request, attend)
     return attend(recorder) if recorder else replay.call(attend, request, {"out": out, "lse": lse})

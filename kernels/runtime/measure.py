@@ -1,17 +1,22 @@
 """The density and the error of a call that has run. Only recording uses these, so they may be slow and sync."""
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .. import private
+from ..planning.segments import find_segments
 from ..primitives.reference import spread_out
 from ..spec.masks import HIDING_BIAS, Mask
-from ..spec.pattern import PARTIAL, SKIP, SUMMARY, WHOLE, per_block
-from ..spec.planning import PROBES
+from ..spec.pattern import PARTIAL, SKIP, SUMMARY, WHOLE, for_heads, per_block
+from ..spec.planning import FLOOR, PROBES
 from ..spec.problem import Problem
 from ..spec.request import Request
+from .chunks import in_chunks
+
+RECORDING = 50021  # an offset into `scatter`, so that a record samples other rows than the method did
 
 
 def count_pairs(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -46,34 +51,52 @@ def _visible(mask: Mask, b: Tensor, h: Tensor, queries: Tensor, keys: Tensor) ->
     return ~(mask.restrict(b.new_zeros((), dtype=torch.float32), b, h, queries, keys) <= HIDING_BIAS)
 
 
-def real_queries(request: Request) -> Tensor | None:
-    """Bool (batch or 1, queries), or None where there is no padding."""
-    real = request.mask.real_queries(request.q.shape[2], request.k.shape[2], request.k.shape[1])
-    return None if real is None else real.any(1)
+def by_chunk(error: Callable[[Request, Tensor], Tensor], request: Request, out: Tensor) -> Tensor:
+    """Measures a few heads at a time, because it takes copies of their values."""
+    return in_chunks(request, lambda part, heads: {"error": error(part, heads.of(out))})["error"]
 
 
 def sampled_error(request: Request, out: Tensor) -> Tensor:
-    """Each head's error on sampled real rows, which are computed densely: (batch, heads)."""
-    (batch, heads, n_q, _), device = request.q.shape, out.device
-    if (real := real_queries(request)) is None:
-        rows = spread_out(PROBES, n_q, device)[None, None, :, None]
-    else:
-        places = real.cumsum(1)
-        rows = torch.searchsorted(places, spread_out(PROBES, places[:, -1:], device) + 1)[:, None, :, None] % n_q
+    """Returns each head's error (batch, heads) on sampled rows, which SDPA computes. The worst segment counts."""
+    (batch, heads, n_q, _), real, device = request.q.shape, request.real_queries, out.device
+    states = request.states(request.mask) if request.mask.may_pack else out
+    segments = find_segments(request.problem(None), states, None if real is None else ~real, RECORDING)
+    rows = (segments.probes.long() if segments else spread_out(PROBES, n_q, device, RECORDING)[None, None])[..., None]
     b, h = torch.arange(batch, device=device).view(-1, 1, 1, 1), torch.arange(heads, device=device).view(-1, 1, 1)
-    keys = torch.arange(request.k.shape[2], device=device)
-    mask = request.mask
+    keys, mask = torch.arange(request.k.shape[2], device=device), request.mask
     if mask.floor is not None:  # SDPA must round the logits with the bias as it was given
         mask = dataclasses.replace(mask, floor=torch.zeros_like(mask.floor))
     bias = mask.restrict(keys.new_zeros(1, 1, 1, len(keys), dtype=torch.float32), b, h, rows, keys)
+    is_masked = mask.depends_on_query or mask.values is not None  # with no mask, SDPA can take its fastest kernel
     queries, got = (x.take_along_dim(rows, 2) for x in (request.q, out))
-    is_masked = mask.depends_on_query or mask.values is not None
-    added = bias.to(out.dtype) if is_masked else None  # with none, SDPA can take its fastest kernel
-    want = private.sdpa(queries, request.k, request.v, added, scale=request.scale, enable_gqa=True)
-    return head_error(got, want)
+
+    def attend(v: Tensor) -> Tensor:
+        added = bias.to(out.dtype) if is_masked else None
+        return private.sdpa(queries, request.k, v, added, scale=request.scale, enable_gqa=True)
+
+    want, spreads = _with_spreads(request.v, attend)
+    if segments is None:
+        return _error(got, want, spreads)
+    each = [_error(got, want, spreads, segments.of_probes == i) for i in range(segments.members.shape[3] - 1)]
+    return torch.stack(each).amax(0)
 
 
-def head_error(got: Tensor, want: Tensor) -> Tensor:
-    """Relative L2 error (batch, heads)."""
-    got, want = got.float(), want.float()
-    return (got - want).norm(dim=(2, 3)) / want.norm(dim=(2, 3)).clamp(min=1e-30)
+def true_error(dense: Callable[[Request], Tensor], request: Request, out: Tensor) -> Tensor:
+    """Returns each head's error (batch, heads) over all its rows. It takes nothing from the method or the mask."""
+    return _error(out, *_with_spreads(request.v, lambda v: dense(dataclasses.replace(request, v=v))))
+
+
+def _with_spreads(v: Tensor, attend: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    """Returns `attend(v)`, and the variance of the values under each row's weights."""
+    want, centre = attend(v).float(), v[:, :, :: max(1, v.shape[2] // PROBES)].median(2, keepdim=True).values
+    unit = torch.finfo(v.dtype).max ** -0.25 if v.dtype == torch.float16 else 1  # so that the squares fit
+    squares = attend((v - centre).mul_(unit).square_().nan_to_num_()).sum(3, dtype=torch.float32) / unit**2
+    return want, (squares - (want - for_heads(centre, want.shape[1])).square().sum(3)).clamp(min=0)
+
+
+def _error(got: Tensor, want: Tensor, spreads: Tensor, counted: Tensor | None = None) -> Tensor:
+    """The L2 error of the counted rows, over how much they vary. `planning/reference/errors.py` explains the floor."""
+    counted = (torch.ones_like(spreads, dtype=torch.bool) if counted is None else counted)[..., None]
+    mean = want.where(counted, 0).sum(2, keepdim=True) / counted.sum(2, keepdim=True).clamp(min=1)
+    error, variation = ((x - y).where(counted, 0).square().sum((2, 3)) for x, y in ((got, want), (want, mean)))
+    return (error / (variation + FLOOR**2 * spreads.where(counted[..., 0], 0).sum(2)).clamp(min=1e-30)).sqrt()

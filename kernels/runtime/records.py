@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -76,27 +77,37 @@ def _call(module: str, **facts: Any) -> Call:
     return Call(module, step=step.index if step else None, **facts)
 
 
+class Figures(NamedTuple):
+    """What is counted in each chunk of a call. Tensors are (batch, heads, ...)."""
+
+    exact_pairs: Any
+    visible_pairs: Any
+    kept_map: Any  # with `verify`
+
+
 class Recorder:
-    """Measures the chunks of one call. Observers hear of it at `finish`, so one that falls back is told once."""
+    """Measures one call. Observers hear of it at `finish`, so one that falls back is told once."""
 
     def __init__(self, call: Call, details: dict[Observer, Detail]) -> None:
         self.call, self.details, self.detail, self.path = call, details, max(details.values()), ""
-        self.parts: list[tuple[Tensor, Tensor, Tensor]] = []
-        self.first_head: Any = None  # its pattern
-        self.real: list[Tensor] = []  # (heads, queries) of each chunk, where some queries are padding
 
-    def add(self, request: Request, plan: Plan, path: str, out: Tensor) -> None:
+    def figures(self, plan: Plan, path: str) -> dict[str, Tensor]:
+        """Returns the fields of one chunk's `Figures`."""
         self.path, problem = path, plan.problem
         count = _count_blocks if problem.mask.depends_on_query and self.detail < Detail.HEADS else measure.count_pairs
-        error = measure.sampled_error(request, out) if self.detail >= Detail.ERROR else out.new_zeros(out.shape[:2])
-        self.parts.append((*count(problem), error))
-        if self.detail == Detail.TRUTH and self.first_head is None:
-            self.first_head = problem.blocks[0, :1].clone()
-        if self.detail == Detail.TRUTH and (real := measure.real_queries(request)) is not None:
-            self.real.append(real[:, None].expand(out.shape[:3]).flatten(0, 1))
+        found = dict(zip(Figures._fields, count(problem)))
+        if self.detail == Detail.TRUTH:
+            size: Any = [min(MAP_SIZE, length) for length in problem.blocks.shape[2:]]
+            found["kept_map"] = F.adaptive_avg_pool2d(_is_exact(problem.blocks).float(), size)
+        return found
 
-    def finish(self, dense: Callable[[], Tensor], out: Tensor) -> None:
-        exact, visible, error = (torch.cat([x.flatten() for x in xs]).view(out.shape[:2]) for xs in zip(*self.parts))
+    def finish(self, request: Request, found: Figures, out: Tensor, dense: Callable[[Request], Tensor]) -> None:
+        exact, visible = found.exact_pairs, found.visible_pairs
+        error = (
+            measure.by_chunk(measure.sampled_error, request, out)
+            if self.detail >= Detail.ERROR
+            else torch.zeros_like(exact)
+        )
         figures = torch.stack([(exact.sum() / visible.sum()).nan_to_num(1), error.mean().double()])
         call = dataclasses.replace(self.call, path=self.path)
         if self.detail >= Detail.HEADS:
@@ -104,17 +115,10 @@ class Recorder:
             heads: Any = {"head_density": head_density, "head_estimated_error": error.cpu()}
             call = dataclasses.replace(call, density=density, estimated_error=mean_error, measured=True, **heads)
         if self.detail == Detail.TRUTH:
-            call = self._verified(call, out, dense())
+            true_error = measure.by_chunk(functools.partial(measure.true_error, dense), request, out).cpu()
+            call = dataclasses.replace(call, head_error=true_error, kept_map=found.kept_map[0, 0].cpu())
         for observer, detail in self.details.items():
             observer.add(call, figures if detail and not call.measured else None)
-
-    def _verified(self, call: Call, got: Tensor, want: Tensor) -> Call:
-        kept = _is_exact(self.first_head).float()
-        kept = F.adaptive_avg_pool2d(kept, [min(MAP_SIZE, size) for size in kept.shape[1:]])[0]  # type: ignore
-        if self.real:
-            real = torch.cat(self.real).view(*got.shape[:3], 1)
-            got, want = got.where(real, 0), want.where(real, 0)
-        return dataclasses.replace(call, head_error=measure.head_error(got, want).cpu(), kept_map=kept.cpu())
 
 
 def _is_exact(blocks: Tensor) -> Tensor:

@@ -4,8 +4,10 @@ That Python takes over a millisecond, and on a narrow model the card finishes so
 but a graph fixes its addresses and keeps its memory. A replay does neither, and a graph can still capture it.
 """
 
+import dataclasses
+import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +15,10 @@ from torch import Tensor
 
 from .. import private
 from ..spec.pattern import cdiv
-from ..spec.request import Request
+from ..spec.request import Request, Tensors
+from ..spec.settings import Settings
 from . import dispatch
 from .tape import Descriptor, Launch, Tape, View
-
-Tensors = dict[str, Tensor]
 
 LARGEST = 2**27  # elements of q or k. A larger call hides the host's time, and its workspace matters more
 MOST_SIGNATURES = 256
@@ -34,9 +35,16 @@ def call(function: Callable[[], Tensors], request: Request, others: Mapping[str,
     if backend == "plain" or settings.replay is False or max(q.numel(), k.numel()) > LARGEST:
         return function()
     carried = request.carried._asdict() if request.carried else {}
-    given = {"q": q, "k": k, "v": request.v, "prior": request.prior, **vars(request.mask), **carried, **others}
-    options = (backend, q.device, settings, request.scale, request.mask.causal, request.hints, request.carries)
+    given = {"q": q, "k": k, "v": request.v, "prior": request.prior, "target": request.target}
+    given |= {**vars(request.mask), **carried, **others}
+    hints = request.hints._replace(strictness=1.0)
+    options = (backend, q.device, _without_target(settings), request.scale, request.mask.causal, hints, request.carries)
     return run(function, options, {name: x for name, x in given.items() if isinstance(x, Tensor)})
+
+
+@functools.lru_cache(maxsize=MOST_SIGNATURES)
+def _without_target(settings: Settings) -> Settings:
+    return dataclasses.replace(settings, target_error=None)
 
 
 def run(function: Callable[[], Tensors], options: Hashable, inputs: Tensors) -> Tensors:
@@ -81,12 +89,7 @@ class Replay:
         self.valid, self.device, self.first_views = tape.repeatable, device, tape.first_views
         needed = {view.storage for view in views.values()}
         apart = needed.union(*(launch.used for launch in tape.launches if not launch.by_address))
-        self.offsets: dict[int, int] = {}
-        self.size = self.zeroed = 0
-        for storage in sorted(tape.sizes.keys() - apart, key=lambda storage: storage not in tape.zeroed):
-            self.offsets[storage] = self.size
-            self.size += cdiv(tape.sizes[storage], ALIGNMENT) * ALIGNMENT
-            self.zeroed = self.size if storage in tape.zeroed else self.zeroed
+        self.offsets, self.size, self.zeroed = _laid_out(tape, tape.sizes.keys() - apart)
 
         self.results = {name: self._binder(view, False) for name, view in views.items()}
         self.launches: list[tuple[Callable[[_Frame], None], set[int]]] = []  # each with the storages that it uses last
@@ -152,6 +155,27 @@ class Replay:
         if not isinstance(x, tuple) or not any(parts := [self._binder(item, by_address) for item in x]):
             return None
         return lambda frame: tuple.__new__(type(x), [bind(frame) if bind else item for item, bind in zip(x, parts)])
+
+
+def _laid_out(tape: Tape, storages: Collection[int]) -> tuple[dict[int, int], int, int]:
+    """Returns each storage's offset in a workspace, its size, and that of its front, which starts at zero.
+
+    Storages that no launch needs at the same time share memory. The largest are placed first.
+    """
+    lives: dict[int, range] = {}
+    for i, launch in enumerate(tape.launches):
+        for storage in launch.used:
+            lives[storage] = range(0 if storage in tape.zeroed else lives.get(storage, [i])[0], i + 1)
+    placed: dict[int, range] = {}
+    for storage in sorted(storages, key=lambda storage: (storage not in tape.zeroed, -tape.sizes[storage])):
+        start, size, life = 0, cdiv(tape.sizes[storage], ALIGNMENT) * ALIGNMENT, {*lives.get(storage, ())}
+        for taken in sorted(
+            (x for other, x in placed.items() if life & {*lives.get(other, ())}), key=lambda x: x.start
+        ):
+            start = start if start + size <= taken.start else max(start, taken.stop)
+        placed[storage] = range(start, start + size)
+    size, zeroed = (max((placed[x].stop for x in placed.keys() & some), default=0) for some in (placed, tape.zeroed))
+    return {storage: x.start for storage, x in placed.items()}, size, zeroed
 
 
 def _start(x: Tensor) -> int:

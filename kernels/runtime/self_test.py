@@ -6,11 +6,13 @@ from torch import Tensor
 from ..attention.reference.blocks import mark_index
 from ..backends import Backend, load
 from ..planning import Planner
-from ..planning.reference.pool import summarise
+from ..planning.reference import PLANNER as REFERENCE
 from ..spec.checks import assert_near
 from ..spec.masks import Mask
-from ..spec.pattern import SKIP, SUMMARY, WHOLE, cdiv
+from ..spec.pattern import NARROW, PARTIAL, SKIP, SUMMARY, WHOLE, cdiv
+from ..spec.planning import Sloped
 from ..spec.problem import Problem
+from ..spec.summaries import Clusters
 
 TOKENS = 656
 
@@ -24,10 +26,26 @@ def check_forward(backend: Backend, like: Problem) -> None:
 def check_backward(backend: Backend, like: Problem) -> None:
     with torch.device("cpu"):
         problem = _problem(like)
-        out, lse = _solve(load("plain"), problem)
+        out, lse = _solve(load("plain"), problem)[:2]
         tensors = (out, problem.v.flip(2), lse, torch.zeros_like(lse))
         got = backend.backward(problem.to(like.q.device), *(x.to(like.q.device) for x in tensors))
         assert_near(got, load("plain").backward(problem, *tensors))
+
+
+def check_summary_gradients(planner: Planner, like: Problem) -> None:
+    def gradients(planner: Planner, device: torch.device) -> list[Tensor]:
+        found = [torch.zeros_like(x, device=device) for x in (problem.q, problem.k, problem.v)]
+        rows = [x.to(device) for x in (out, problem.v.flip(2), lse, torch.zeros_like(lse))]
+        moved = Clusters(*(x.to(device) for x in clusters))
+        return [planner.add_summary_gradients(problem.to(device), moved, rows, found), *found]
+
+    with torch.device("cpu"):
+        problem = _problem(like)
+        clusters, (out, lse, *_) = (
+            REFERENCE.summarise(problem, None, None, None).clusters,
+            _solve(load("plain"), problem),
+        )
+        assert_near(gradients(planner, like.q.device), gradients(REFERENCE, out.device))
 
 
 def check_marking(planner: Planner, device: torch.device) -> None:
@@ -58,16 +76,21 @@ def _problem(like: Problem) -> Problem:
     problem = Problem(q, k, v, q.shape[3] ** -0.5, mask, blocks, like.block_size, order, precision=like.precision)
     problem.deterministic = like.deterministic
     if like.summaries:
-        problem.summaries = summarise(k, v, like.summary_tokens)
-    if like.slope is not None:
-        problem.slope = (torch.randn(1, 2, *like.slope.shape[2:], generator=generator) * 0.01).to(v.dtype)
-    if like.exact_rows is not None:
-        problem.exact_rows = torch.arange(-1, TOKENS, 9, dtype=torch.int32).flip(0).repeat(1, 2, 1)
+        problem.summaries = REFERENCE.summarise(problem, None, None, None if like.slope is None else Sloped()).summaries
+    if like.narrow_blocks is not None:  # a PARTIAL block is half stood for
+        problem.blocks = blocks.masked_fill(dropped.roll(1, 3) & (blocks == WHOLE), PARTIAL)
+        halves = torch.arange(cdiv(TOKENS, NARROW)) % 2 == 1
+        covered = problem.blocks.repeat_interleave(like.block_size[1] // NARROW, 3)[..., : len(halves)]
+        problem.narrow_blocks = covered.masked_fill((covered == PARTIAL) & halves, SUMMARY)
+    problem.active = None if like.active is None else torch.tensor([[False, True]])
+    problem.shares = None if like.shares is None else torch.zeros(1, 2, TOKENS)
     return problem
 
 
-def _solve(backend: Backend, problem: Problem) -> tuple[Tensor, Tensor]:
-    out = problem.q.new_full((*problem.q.shape[:3], problem.v.shape[3]), torch.nan)
-    lse = problem.q.new_full(problem.q.shape[:3], torch.nan, dtype=torch.float32)
+def _solve(backend: Backend, problem: Problem) -> list[Tensor]:
+    start = torch.nan if problem.active is None else 0
+    out = problem.q.new_full((*problem.q.shape[:3], problem.v.shape[3]), start)
+    lse = problem.q.new_full(problem.q.shape[:3], start, dtype=torch.float32)
+    problem.shares = None if problem.shares is None else torch.full_like(lse, start)
     backend.forward(problem, out, lse)
-    return out, lse
+    return [out, lse, *([] if problem.shares is None else [problem.shares])]

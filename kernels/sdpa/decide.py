@@ -40,7 +40,7 @@ def reason_to_stay_dense(
 def settings_text(settings: Settings, trains: bool) -> str:
     """Returns what the op is told."""
     method = method_of(settings)
-    return (method.for_training(settings) if trains else method.for_inference(settings)).encode()
+    return (method.for_training(settings) if trains else settings).encode()
 
 
 def varies_by_row(mask: Tensor) -> bool:

@@ -56,7 +56,7 @@ def _parsed(arguments: Sequence[Any], options: Mapping[str, Any]) -> tuple[Atten
 
 def _through_op(call: Attention, settings: Settings, module: str) -> tuple[Tensor, Tensor]:
     tensors = call.query, call.key, call.value
-    text = decide.settings_text(dataclasses.replace(settings, with_lse=True), trains(*tensors))
+    text = decide.settings_text(dataclasses.replace(settings, with_lse=True, reads_lse=True), trains(*tensors))
     run = sharded.sharded_attention_and_lse if sharded.is_sharded(call.query) else attention_and_lse
     return run(
         *tensors, call.attn_mask, None, call.scale, call.is_causal, after_autocast(call.query), text, None, module
@@ -132,7 +132,7 @@ def sparse_fused(fused: Fused, settings: Settings, with_lse: bool, module: str =
     """Returns the op's results. Give `with_lse` unless it is known that nothing reads the log-sum-exp."""
     call = fused.attention
     q, k, v = call.query, call.key, call.value
-    settings = dataclasses.replace(settings, with_lse=True) if with_lse else settings
+    settings = dataclasses.replace(settings, with_lse=True, reads_lse=True) if with_lse else settings
     text = decide.settings_text(settings, trains(q, k, v))
     out, lse = attention_and_lse(q, k, v, call.attn_mask, None, call.scale, call.is_causal, q.dtype, text, None, module)
     lse = lse.detach()  # no gradient flows through theirs

@@ -17,6 +17,7 @@ from .settings import Settings
 from .shapes import cached_for_plain_sizes
 
 GPU_TOKENS = 8192
+GPU_TOKENS_ALONE = 16384  # with a `target_error`, where no other call shares the plan and the probes
 GPU_PAIRS = 2 * 10**9  # of a query and a key, over all heads of the batch, at head size 128 on an H100
 CPU_TOKENS = 8192  # beside dense attention on a CPU the fixed time is nothing, so only the length counts
 CPU_TOKENS_IN_ORDER = 4096  # causality or a mask by row spares the sort. It needs a `keep`: `target_error` never gains
@@ -103,6 +104,15 @@ def why_short(size: Size, settings: Settings, stands_for_dense: bool) -> Reason 
     if need.work and size.heads is not None and statically_known_true(size.work < need.work):
         call = f"{size.queries} queries and {size.keys} keys in {size.heads} heads of size {size.head_size}"
         return Short(f"{call} are too little work to gain on this card, and min_tokens is not given")
+    return None
+
+
+def why_short_alone(keys: int, settings: Settings) -> Reason | None:
+    """Says why a call on a GPU would not repay a plan that serves no other. A backward pass does repay it."""
+    if keys < GPU_TOKENS_ALONE and settings.target_error and settings.min_tokens is None and not settings.with_lse:
+        return Short(
+            f"outside a generation, {keys} keys are fewer than min_tokens ({GPU_TOKENS_ALONE} by default here)"
+        )
     return None
 
 

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .pattern import PARTIAL, WHOLE, cdiv, for_heads, per_block, to_slots
@@ -43,7 +44,12 @@ class Mask:
 
     @property
     def depends_on_query(self) -> bool:
-        return self.causal or self.labels is not None or (self.values is not None and self.values.shape[2] > 1)
+        return self.causal or self.may_pack
+
+    @property
+    def may_pack(self) -> bool:
+        """Whether it can keep documents or images apart."""
+        return self.labels is not None or (self.values is not None and self.values.shape[2] > 1)
 
     @property
     def kind(self) -> Hashable:
@@ -62,7 +68,7 @@ class Mask:
         return row[:, :, 0]
 
     def real_queries(self, queries: int, keys: int, key_heads: int) -> Tensor | None:
-        """The same for queries. In self-attention, a token that is padding as a key is taken to be so as a query."""
+        """The same for queries, by a guess: false where the token at a query's own place is hidden as a key."""
         is_chunk = queries < keys and self.depends_on_query and not self.causal  # the last tokens of a prompt so far
         if self.values is None or not (queries == keys or is_chunk):
             return None
@@ -73,13 +79,25 @@ class Mask:
         seen = torch.stack([own.diagonal(0, 2, 3), own[:, :, 0], own[:, :, -1]])  # by itself, or by either end's row
         return (seen if self.floor is None else seen > HIDING_BIAS).any(0).any(1, keepdim=True)
 
-    def part(self, batch: slice, heads: slice) -> "Mask":
-        def cut(x: Tensor | None) -> Tensor | None:
-            if x is None:
-                return None
-            return x[batch if x.shape[0] > 1 else slice(None), heads if x.shape[1] > 1 else slice(None)]
+    def part(self, cut: Callable[[Tensor], Tensor]) -> "Mask":
+        """Returns the mask of some heads, which `cut` takes out of a tensor."""
+        values, labels, bounds, floor = (
+            x if x is None else cut(x) for x in (self.values, self.labels, self.bounds, self.floor)
+        )
+        return Mask(values, labels, bounds, self.causal, floor)
 
-        return Mask(cut(self.values), cut(self.labels), cut(self.bounds), self.causal, cut(self.floor))
+    def for_rows(self, rows: Tensor, keys: int) -> "Mask":
+        """Returns the mask of the queries that `rows` (batch, heads, count) lists. An entry of -1 may see anything."""
+        index, labels = rows.clamp(min=0).long()[..., None], self.labels
+        values, bounds, floor = (
+            x if x is None or x.shape[2] == 1 else x.take_along_dim(index, 2)
+            for x in (self.values, self.bounds, self.floor)
+        )
+        if self.causal:
+            places, seen = torch.arange(keys, device=rows.device)[None, None, None], F.pad(index, (1, 0))
+            labels = places if labels is None else torch.cat([labels, places.expand(*labels.shape[:2], 1, -1)], 2)
+            bounds = seen if bounds is None else torch.cat([bounds.expand(*rows.shape, -1), seen], 3)
+        return Mask(values, labels, bounds, False, floor)
 
     def reordered(self, order: Tensor, heads: int, has_gaps: bool) -> "Mask":
         """A mask that allows reordering, for keys put in `order`. Empty slots are hidden."""

@@ -4,22 +4,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # The first three are ordered, so that `minimum` intersects two patterns.
 SKIP = 0
 PARTIAL = 1  # computed, with the mask applied pair by pair
 WHOLE = 2  # computed; every pair is visible
-SUMMARY = 3  # every pair is visible, and summary keys stand in
+SUMMARY = 3  # every pair is visible, and a summary key stands in
 
-SUMMARY_TOKENS = 64  # the most keys behind one summary key
 NARROW = 32  # a key block of this size is too narrow for a fast product, so a kernel gathers several into a tile
+WIDE_BLOCKS = (128, 128)  # the fastest for each pair of a query and a key
 GATHERED = 4  # the most of them in a tile
-
-
-def summary_tokens(block_k: int) -> int:
-    """Keys behind one summary key."""
-    return min(block_k, SUMMARY_TOKENS)
 
 
 def cdiv(count: Any, size: Any) -> Any:
@@ -40,6 +36,12 @@ def per_block(x: Tensor, size: int, dim: int, reduce: Callable[..., Tensor]) -> 
     if whole < length:
         parts.append(reduce(x.narrow(dim, whole, length - whole), dim).unsqueeze(dim))
     return torch.cat(parts, dim) if len(parts) > 1 else parts[0]
+
+
+def pack(flags: Tensor) -> Tensor:
+    """Eight flags of the last dimension to a byte, the first in the lowest bit."""
+    flags = F.pad(flags, (0, -flags.shape[-1] % 8)).unflatten(-1, (-1, 8))
+    return (flags.byte() << torch.arange(8, dtype=torch.uint8, device=flags.device)).sum(-1, dtype=torch.uint8)
 
 
 def block_means(x: Tensor, size: int, real: Tensor | None = None) -> Tensor:

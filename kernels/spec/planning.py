@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .settings import Grid
+from .summaries import Clusters, Summaries
 
 # Order
 SAMPLES = 512  # tokens behind each statistic of a head
@@ -20,17 +21,23 @@ TRIAL_SAMPLES = 64  # tokens of the other side, for each run
 # with a grid the call is part of a generation, in which a fixed order repeats its errors at every step.
 HANDICAP, HANDICAP_WITH_GRID = 0.9, 1.25
 
-# Summaries
-SLOPE_BLOCKS = 128  # key blocks that the slope is fitted to
+POSITION_WEIGHT, LARGEST_POSITION_WEIGHT = 0.55, 4.0  # see `position_weight`
+LOCALITY_QUERIES = 64
 
-# Exact rows
-ODD_RATIO = 2.0  # a row is odd from this many times the typical distance from its sub-block's mean
-ODD_LEVELS = 8  # higher ratios to try, an octave apart
-ODD_ROWS = 48  # may be exact at ODD_RATIO, and four times as many at each further level
+# Exact rows and outlying keys. Each has a priority, and those with the highest are picked.
+PRIORITIES = 16  # 0 is never picked, and the highest is for the rows that users read
+SPAN = 128  # tokens whose priorities are counted together
+ODD_RATIO, ODD_PRIORITY = 2.0, 5  # a row this many times the typical squared distance from its centre is odd
+RISK_PRIORITY, LEAST_RISK = 11, 2.0**-8  # the priority of a risk of 1, which no odd row exceeds. It is 1 an octave
+MISSED_WEIGHT = 1 / 8  # on an outlying key in a dropped block, is a risk of 1. The risk grows as its square
+SHARE_RISK = 0.05  # a row's risk, for each unit of its summaries' share and of its logits' spread inside a block
+ODD_ROWS = 48  # may be exact at any priority. From ODD_PRIORITY on, the number doubles with every second one
 MOST_ODD_ROWS = 448
+OUTLIERS = 128  # keys that every row is checked against
+SURE_SHARE = 0.75  # of a priority's budget: odd rows that fit in it will be exact, so a probe among them does not count
 
 # Score
-SUB_BLOCK = 16
+SUB_BLOCK, FINE_SUB_BLOCK = 16, 8  # tokens that are pooled into one
 LARGEST_BOOST = 8.0  # cap on the spread that is added to a sub-block's logit
 SMALLEST_SPREAD = 1e-3
 RANKS = 256  # a score is stored as one byte: 0 for a hidden block, 255 for one that must be kept
@@ -39,18 +46,22 @@ ROW_STEP = 7919  # ties between equal ranks are broken by a number made from row
 
 # Density
 PROBES = 128
-LEVELS = 32  # densities to try, from LOWEST_DENSITY to 1 in equal ratios
-LOWEST_DENSITY = 1 / 64
-CAUTION = 4.0  # standard errors of the sampled squared error that must fit within the target too
+PACKED_PROBES, SEGMENT_PROBES = 256, 16  # under a mask that may pack documents: in all, and at least in each
+LEVELS = 16  # densities to try, from LOWEST_DENSITY to 1 in equal ratios
+LOWEST_DENSITY = 1 / 128
+NEARLY_ALL = 0.85  # from this share on a head keeps everything, which is no slower
+CAUTION = 2.0  # standard errors of the sampled squared error that must fit within the target too
+FLOOR = 0.01  # of the spread of the values that a row attends to: the least that an error is relative to
 LEAST_WEIGHT = 0.02  # a row left with less of its weight counts as lost whole: what remains of it is rounding
+ROUNDING_SHARE = 0.7  # of the target: a head that would lose more to 8 bits stays in 16
+OWN_ROUNDING = 0.35  # of the dtype's epsilon, times the output: what dense attention is off by too
+NOISE = 1e-6  # of the output: what the probes' own arithmetic is off by
+FEWEST_PROBES = 4  # a segment with fewer keeps everything
+CHOOSING, CHECKING = 1, 30011  # offsets into `scatter`, so that a pattern is checked on other rows than chose it
+RECORD = 64  # the most keys whose sums a probe stores as one
 
 
-# The count of heads has no say in these five, because it would change the rounding.
-
-
-def shard_size(keys: int, block: int) -> int:
-    """Key blocks that one program probes."""
-    return max(512 // block, min(16, keys // block // 18))
+# The count of heads has no say in these four, because it would change the rounding.
 
 
 def row_shards(keys: int) -> int:
@@ -60,16 +71,16 @@ def row_shards(keys: int) -> int:
 
 def slope_shards(keys: int) -> int:
     """Programs that share the samples of a slope."""
-    return max(1, min(8, keys // 2048))
+    return max(1, min(8, keys // 1024))
 
 
 def fold(block: int, width: int) -> int:
-    """Channels that a probe adds into one, so that narrow blocks' losses take no more memory than wide ones'."""
-    return min(128 // block, width // 16)
+    """Channels that a probe adds into one, so that its sums take about as much memory as the keys."""
+    return min(128 // min(block, RECORD), width // 16)
 
 
 def counted_every(ranks: Tensor) -> int:
-    """A large pattern's histogram counts one diagonal in so many: atomic additions to one bin take turns."""
+    """A large pattern's histogram counts one diagonal in so many, which is enough for its thresholds."""
     return 4 if ranks.shape[2] * ranks.shape[3] > 2**15 else 1
 
 
@@ -78,8 +89,16 @@ def grid_variance(grid: Grid) -> float:
     return max(sum(size**2 - 1 for size in grid) / 12, 1e-3)
 
 
+def position_weight(locality: Tensor) -> Tensor:
+    """The position's weight in an order, over that of all the content.
+
+    `locality` is the mean squared distance from a query to the keys that it attends to, over that to any key.
+    """
+    return (POSITION_WEIGHT * (1 / locality.nan_to_num(1).clamp(1e-4, 1) - 1).sqrt()).clamp(max=LARGEST_POSITION_WEIGHT)
+
+
 class Statistics(NamedTuple):
-    """For each side, fp32 (batch, heads, width + 2, width): its sampled channels' covariance, mean and variance."""
+    """For each side, fp32 (batch, heads, width + 1, width): its sampled channels' covariance, and then their mean."""
 
     queries: Tensor
     keys: Tensor
@@ -92,19 +111,73 @@ class Description(NamedTuple):
     directions: int  # 8 or 16, for each role
     grid: Grid | None = None  # with it, the position takes the place of the three weakest query directions
     grid_start: int = 0
+    scale: float = 1.0  # of the softmax
 
 
-class Ends(NamedTuple):
-    """How many of the first and of the last real queries are exact, because users read them."""
+class Reads(NamedTuple):
+    """The rows that are exact because users read them: so many of the first and of the last."""
 
     first: int
     last: int
+    places: Tensor | None = None  # int32 (batch or 1, key heads or 1, tokens): the running count of real tokens
+
+    def capacity(self, queries: int) -> int:
+        """The most rows that may be exact, with the odd ones."""
+        return self.first + self.last + min(MOST_ODD_ROWS, queries // 64)
 
 
-class Rows(NamedTuple):
-    exact: Tensor  # int32 (batch, heads, capacity): slots, then -1s
-    probes: Tensor  # int32 (batch, heads, PROBES): slots spread over the other real queries
-    share: Tensor  # fp32 (batch, heads): of the rows, that are exact
+class Priorities(NamedTuple):
+    levels: Tensor  # uint8 (batch, heads, tokens in whole spans)
+    counts: Tensor  # uint8 (batch, heads, spans, PRIORITIES)
+
+
+class Budget(NamedTuple):
+    """How many tokens may be picked down to a priority: `fixed`, and `base` or more of the rest, up to `capacity`."""
+
+    fixed: int
+    base: int
+    capacity: int
+
+    @staticmethod
+    def of_rows(reads: Reads, queries: int) -> "Budget":
+        return Budget(reads.first + reads.last, ODD_ROWS, reads.capacity(queries))
+
+
+class Segments(NamedTuple):
+    """Sets of rows that must each meet the target by themselves. Tensors are (batch or 1, heads or 1, ...)."""
+
+    probes: Tensor  # int32 (..., probes): slots
+    of_probes: Tensor  # int32 (..., probes): each one's segment
+    members: Tensor  # bool (..., query blocks, segments + 1): the last stands for rows that nothing measures
+
+
+class Aim(NamedTuple):
+    """What a call's error is held to."""
+
+    target: Tensor  # one fp32 number. Kernels read it, so a step's target is no part of a call's signature
+    segments: Segments | None  # None is one segment, with PROBES rows spread over it
+    reads_lse: bool  # whether the error of the log-sum-exp counts too
+
+    @property
+    def segment_count(self) -> int:
+        return 1 if self.segments is None else self.segments.members.shape[3] - 1
+
+
+class Sloped(NamedTuple):
+    """Asks for a slope."""
+
+    keys: Tensor | None = None  # bool (batch or 1, key heads or 1, tokens): those to fit it to, if not all
+
+
+class Summarised(NamedTuple):
+    """What one pass over the keys and values gives."""
+
+    k: Tensor  # in order
+    v: Tensor
+    summaries: Summaries
+    clusters: Clusters
+    value_norms: Tensor  # fp32 (batch, key heads, keys): each value's squared distance from their mean
+    sloped: Sloped | None
 
 
 class Moments(NamedTuple):
@@ -114,16 +187,14 @@ class Moments(NamedTuple):
 
 
 class Pooled(NamedTuple):
-    """What one pass over the ordered keys and values gives. Only `k` and `v` can hold a NaN or an infinity."""
+    """The ordered keys in sub-blocks."""
 
-    k: Tensor
-    v: Tensor
-    summaries: tuple[Tensor, Tensor]
     means: Tensor  # (batch, key heads, sub-blocks, dim)
     # Both (batch, key heads, sub-blocks), in base 2. The spread is how far a key's logit lies from its sub-block's.
     log_masses: Tensor  # added to a mean key's logit for its sub-block's mass: the count of real keys, and the spread
     log_stakes: Tensor  # the same, times the spread: how much a summary key would get wrong
-    pinned: Tensor  # bool (batch, key heads, key blocks): holds token 0, a frequent sink, or something not finite
+    pinned: Tensor  # bool (batch, key heads, key blocks): holds token 0, a frequent sink
+    priorities: Priorities  # by how far each key lies from its sub-block's mean
 
 
 class Ranking(NamedTuple):
@@ -131,10 +202,15 @@ class Ranking(NamedTuple):
     histogram: Tensor  # int32 (batch, heads, RANKS), of the visible blocks: see `counted_every`
 
 
+class Choice(NamedTuple):
+    shares: Tensor  # fp32 (batch, heads, segments): of the blocks, to keep
+    native: Tensor | None  # bool (batch, heads), in a call in 8 bits: whether the head must stay in 16
+
+
 class Pins(NamedTuple):
     """Blocks that must be kept, beside the partial ones."""
 
-    keys: Tensor  # bool (batch, key heads, key blocks)
+    keys: Tensor | None  # bool (batch or 1, key heads or 1, key blocks)
     queries: Tensor | None  # bool (batch or 1, key heads or 1, query blocks)
     band: int  # blocks of each row that end on the diagonal
     lag: int = 0  # blocks by which the diagonal lies to the right, as it does in a later chunk of a prompt

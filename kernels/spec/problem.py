@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .masks import Mask
-from .pattern import NARROW, padded, summary_tokens
+from .pattern import NARROW, padded, to_slots
 from .precision import NATIVE, Precision
+from .summaries import Summaries
 
 
 @dataclasses.dataclass
@@ -27,14 +28,20 @@ class Problem:
     blocks: Tensor  # contiguous uint8 (batch, heads, query blocks, key blocks)
     block_size: tuple[int, int]
     q_order: Tensor | None = None  # int32 (batch or 1, key heads or 1, slots): the token in each slot, or -1
-    summaries: tuple[Tensor, Tensor] | None = None  # mean key and mean value of every `summary_tokens` keys
+    summaries: Summaries | None = None
     precision: Precision = NATIVE
     deterministic: bool = False  # whether the gradients must repeat bit for bit
 
-    # Only the forward kernels take these, and key blocks of 32.
-    # (batch, key heads, dim, value dim): a row gains q @ slope, times its summaries' share of its weight.
-    slope: Tensor | None = None
-    exact_rows: Tensor | None = None  # int32 (batch, heads, count): query slots that attend to every key, then -1s
+    # For the forward kernels
+    active: Tensor | None = None  # bool (batch, heads): the results of the other heads are left as they are
+    shares: Tensor | None = None  # fp32 (batch, heads, slots), to fill: the summaries' share of each row's weight
+    rounded: Any = dataclasses.field(default=None, init=False)  # the keys in 8 bits, once a kernel has needed them
+
+    # For the backward kernels, which cover narrow blocks with wide ones: the narrow pattern. A PARTIAL block leaves
+    # out the keys that are SUMMARY in it.
+    narrow_blocks: Tensor | None = None
+
+    exact_rows: Tensor | None = None  # int32 (batch, heads, count): slots that were computed again, densely, then -1s
 
     @property
     def head_sizes(self) -> tuple[int, int, int, int]:
@@ -47,8 +54,14 @@ class Problem:
         return self.block_size[1] == NARROW
 
     @property
-    def summary_tokens(self) -> int:
-        return summary_tokens(self.block_size[1])
+    def slope(self) -> Tensor | None:
+        return None if self.summaries is None else self.summaries.slope
+
+    @property
+    def real_keys(self) -> Tensor | None:
+        """Bool (batch or 1, key heads or 1, keys), false for a key that none of its query heads may see."""
+        real = self.mask.real_keys(self.q.shape[1])
+        return real if real is None or real.shape[1] == 1 else real.unflatten(1, (-1, self.group)).any(2)
 
     @property
     def group(self) -> int:
@@ -59,8 +72,11 @@ class Problem:
     def query_slots(self) -> int:
         return self.q.shape[2] if self.q_order is None else self.q_order.shape[2]
 
+    def ordered_queries(self) -> Tensor:
+        return self.q if self.q_order is None else to_slots(self.q, self.q_order)
+
     def to(self, device: torch.device) -> "Problem":
         """For the self-tests, whose masks hold no tensor."""
         tensors: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        summaries = self.summaries and (self.summaries[0].to(device), self.summaries[1].to(device))
+        summaries = self.summaries and self.summaries.to(device)
         return dataclasses.replace(self, **tensors, summaries=summaries)

@@ -113,8 +113,8 @@ class Dropout(Reason):
 
 
 class CausalTraining(Reason):
-    words = "causal training: selection looks at later tokens"
-    remedy = "Give the option 'keep' to accept that, or use torch.no_grad() for inference"
+    words = "causal training: measuring the error would let later tokens choose a row's blocks"
+    remedy = "Give the option 'keep', which chooses by earlier tokens alone, or use torch.no_grad() for inference"
 
 
 class Bias(Reason):

@@ -49,10 +49,11 @@ class Settings(Options):
     """What the op is told: the options, and the marks that only the library sets."""
 
     trained: bool | None = None  # the selection is part of the model, so it holds in dense steps and layers too
-    with_lse: bool | None = None  # something reads the log-sum-exp, which SDPA would not give for a dense step
+    with_lse: bool | None = None  # the log-sum-exp is needed, which SDPA would not give for a dense step
     why_dense: Reason | None = None  # the call is in the op only for its log-sum-exp
     auxiliary: bool | None = None  # the exact remainder of another call, which neither steps nor records hear of
-    inference: bool | None = None  # no gradient is expected, so the method may do what the backward kernels cannot
+    reads_lse: bool | None = None  # a caller reads the log-sum-exp, so its error counts against the target
+    trains: bool | None = None  # a gradient is expected
 
     def encode(self) -> str:
         """Writes out every value, so that a stored graph keeps its meaning if a preset's values change."""

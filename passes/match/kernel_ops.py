@@ -54,7 +54,7 @@ def replace(node: Node, meaning: Meaning, settings: Settings, scope: Scope, modu
     masks = [x for x in node.all_input_nodes if value(x) is heads_first.attn_mask]
     if masks and is_bias(masks[0], scope.inputs):
         return Site(module, False, BIAS)
-    with_lse = trains or any(index == 1 for index, _ in read)
+    with_lse = any(index == 1 for index, _ in read)
     copies = [trains and bool(scope.effects.writers(item)) for _, item in read]
 
     def lowered(args: Any, kwargs: Any) -> list[Tensor]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+STRICTNESS = 1 / 4  # the power of a step's weight that its target falls by
+
 
 def checked_sigmas(sigmas: Any, total: int) -> list[float]:
     """The level at the start of each step, and the one that the last step ends at."""
@@ -30,9 +32,9 @@ def strictness(sigmas: Sequence[float]) -> list[float]:
     """The share of `target_error` that each step of a flow aims for, by how much it weighs in the result.
 
     The lightest quarter of the steps aim for all of it. Measured against the very lightest, one tiny last step would
-    tighten all the others. The shares are powers of 2^(1/8), because each target is a replay tape of its own.
+    tighten all the others.
     """
     weights = [(now - then) / (1 - then) if now > then else 0.0 for now, then in itertools.pairwise(sigmas)]
     moving = sorted(filter(None, weights)) or [1.0]
     light = moving[(len(moving) - 1) // 4]
-    return [2 ** (round(8 * math.log2(max(1, weight / light) ** (-2 / 3))) / 8) for weight in weights]
+    return [max(1, weight / light) ** -STRICTNESS for weight in weights]

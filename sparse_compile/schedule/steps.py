@@ -40,7 +40,7 @@ class NoReuseWarning(UserWarning):
 class Schedule:
     """A user's choices. `Steps` describes them."""
 
-    dense_steps: float = 1
+    dense_steps: float | None = None
     dense_last_steps: float = 0
     refresh_steps: int = 4
 
@@ -49,7 +49,8 @@ class Schedule:
         self.dense_counts(1)
 
     def dense_counts(self, total: int) -> tuple[int, int]:
-        return _count("dense_steps", self.dense_steps, total), _count("dense_last_steps", self.dense_last_steps, total)
+        first = 0 if self.dense_steps is None else self.dense_steps
+        return _count("dense_steps", first, total), _count("dense_last_steps", self.dense_last_steps, total)
 
 
 class Generation:
@@ -77,6 +78,7 @@ class Generation:
         self.strictness = strictness(as_flow(self.sigmas, flow)) if self.sigmas else [1.0] * total
         self.log = log or (Log.sampling() if logger.isEnabledFor(logging.INFO) else None)
         self.windows, self.histories = Windows(schedule.refresh_steps), Store(schedule.refresh_steps)
+        self.guards_start = starts and schedule.dense_steps is None
         self.index, self.reuses, self._has_reported = 0, True, False
         self._counts: dict[Hashable, int] = {}  # of the calls that one layer's name stood for, in earlier runs
         if not self.sparse and starts and ends:
@@ -167,6 +169,10 @@ class Run:
         settings, method = advice.settings, method_of(advice.settings)
         if settings.trained:
             return advice
+        if self.generation.guards_start and not self.index and not (settings.target_error and self.generation.sigmas):
+            advice = advice._replace(reason=advice.reason or DenseStep(0))  # nothing makes this step aim lower
+            if self.generation.total == 1:
+                warn_of_only_dense_steps(1)
         hints = advice.hints._replace(strictness=self.generation.strictness[self.index])
         is_long = (
             query.numel() and key.numel() and not why_short(Size.of(query, key), settings, method.stands_for_dense)
@@ -202,6 +208,7 @@ class Steps:
         sigmas: The noise level at which each step starts and, if it is not 0, the one at which the last ends. With
             them, the steps that weigh more in the result aim below `target_error`.
         dense_steps, dense_last_steps: How many of the first and last steps stay dense, or a fraction of `total`.
+            By default the first is dense, unless it has both a `target_error` and a sigma to aim lower by.
         refresh_steps: How many steps `auto` reuses its planning for.
 
     Example:
@@ -216,7 +223,7 @@ class Steps:
         total: int,
         *,
         sigmas: Sequence[float] | Tensor | None = None,
-        dense_steps: float = 1,
+        dense_steps: float | None = None,
         dense_last_steps: float = 0,
         refresh_steps: int = 4,
     ) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from sparse_compile.kernels.runtime.carried import Store
 
 MOST_WINDOWS = 4  # of one model and shape that keep their state; the one that has waited longest gives way
-SAMPLED_TOKENS = 64
+SAMPLED_TOKENS, SAMPLED_CHANNELS = 64, 32  # few, because the GPU waits while the host compares them
 ALIKE = 0.7  # the median cosine between two samples of the same tokens; unrelated ones give about 0
 MOST_PARTS = 4  # guidance branches in one batch
 
@@ -69,8 +69,10 @@ class Windows:
 
 def _sample(values: Tensor) -> Tensor:
     """Returns unit vectors (batch, tokens, dim), less what all tokens have in common."""
-    rows = values.detach()[:, 0, :: max(1, values.shape[2] // SAMPLED_TOKENS) | 1].to("cpu", torch.float32)
-    return F.normalize(rows - rows.quantile(0.5, 1, keepdim=True), dim=2).nan_to_num()
+    rows = values.detach()[:, 0, :: max(1, values.shape[2] // SAMPLED_TOKENS) | 1, :SAMPLED_CHANNELS].to(
+        "cpu", torch.float32
+    )
+    return F.normalize(rows - rows.median(1, keepdim=True).values, dim=2).nan_to_num()
 
 
 def _likeness(sample: Tensor, other: Tensor | None) -> float:
@@ -80,7 +82,7 @@ def _likeness(sample: Tensor, other: Tensor | None) -> float:
     """
     if other is None or sample.shape != other.shape:
         return 0.0
-    return float((sample * other).sum(2).quantile(0.5, 1).min())
+    return float((sample * other).sum(2).median(1).values.min())
 
 
 def _repeats(sample: Tensor, parts: int) -> bool:

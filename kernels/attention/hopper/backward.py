@@ -1,11 +1,8 @@
 """The backward pass for Hopper: five products for each pair of blocks, or seven where that is faster or must repeat."""
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
-from ...spec.pattern import SKIP, SUMMARY
 from ...spec.problem import Problem
 from ..portable import backward as portable
 from . import dq_sums, forward
@@ -27,12 +24,8 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
     if not can_stream(d_out):  # the gradient of a sum, for one, is a single expanded number
         d_out = d_out.clone(memory_format=torch.contiguous_format)
     stats = portable.row_statistics(problem, out, d_out, lse, d_lse)
-    of_summaries = portable.key_gradients(problem, d_out, stats, of_summaries=True) if problem.summaries else ()
     if not _is_fused(problem):
-        return [query_gradient(problem, d_out, stats), *key_gradients(problem, d_out, stats, None), *of_summaries]
-    sums, from_summaries = dq_sums.new_sums(stats), None
+        return [query_gradient(problem, d_out, stats), *key_gradients(problem, d_out, stats, None)]
+    sums = dq_sums.new_sums(stats)
     dk, dv = key_gradients(problem, d_out, stats, sums)
-    if problem.summaries:
-        summarised = problem.blocks.where(problem.blocks == SUMMARY, SKIP)
-        from_summaries = query_gradient(dataclasses.replace(problem, blocks=summarised), d_out, stats)
-    return [dq_sums.finish(problem, sums, from_summaries), dk, dv, *of_summaries]
+    return [dq_sums.finish(problem, sums), dk, dv]

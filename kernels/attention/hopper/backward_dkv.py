@@ -9,7 +9,7 @@ from ...primitives.launch import Kernel, sealed
 from ...primitives.tiles import LOG2E, apply_mask, mask_arguments, place_of, strided
 from ...spec.pattern import cdiv, padded
 from ...spec.problem import Problem
-from ..lists import PARTIAL, WHOLE, Loop, start_loop, tiles_of
+from ..lists import PARTIAL, WHOLE, kept_keys, start_loop, tiles_of
 from ..portable.backward import inverted_lists
 from .compat import gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from .dq_sums import add_square, describe_sums, extend_buffers, meet, start_product
@@ -47,6 +47,7 @@ class Call(NamedTuple):
     k: Any
     v: Any
     mask: Any
+    narrow_blocks: Any
     lists: Any
     dk: Any
     dv: Any
@@ -58,7 +59,6 @@ def _enter_keys(call, sizes, job, offset, first_turn, C: gl.constexpr):
     tile, b, key_head = place_of(job, gl.cdiv(sizes.n_k, C.held_block), sizes.heads)
     query_blocks, row = gl.cdiv(sizes.n_q, C.block), job.to(gl.int64)
     loop = start_loop(call.lists, row, sizes.group * query_blocks, C.block, C.tile)
-    loop = Loop(loop.entries, loop.whole, loop.summary, loop.summary)  # the portable kernel does the summaries
     work = Work(
         b, key_head * sizes.group, key_head, sizes.n_q, sizes.n_k, sizes.scale, tile * C.held_block + offset, row
     )
@@ -97,11 +97,13 @@ def _key_gradients(call, work, held, _shared, feed, queries, d_outs, buffers, C:
             product = warpgroup_mma(keys, q.permute((1, 0)), unused, use_acc=False, is_async=True)
             d_out = acquire(d_outs, feed, i, C)
             d_product = warpgroup_mma(afresh(v, i), d_out.permute((1, 0)), unused, use_acc=False, is_async=True)
-            s = warpgroup_mma_wait(1, deps=[product])
             if kind == PARTIAL:
                 h, first_row = split_heads(feed, start, C)
-                rows = (first_row + gl.arange(0, C.tile, BY_QUERY))[None, :]
-                s = apply_mask(s, call.mask, b, h.to(gl.int64), rows, columns[:, None], work.n_q, work.n_k, scale)
+                h, rows = h.to(gl.int64), (first_row + gl.arange(0, C.tile, BY_QUERY))[None, :]
+                visible = kept_keys(call.narrow_blocks, call.mask, b, h, first_row, columns, work.n_k)[:, None]
+            s = warpgroup_mma_wait(1, deps=[product])
+            if kind == PARTIAL:
+                s = apply_mask(s, call.mask, b, h, rows, columns[:, None], work.n_q, work.n_k, scale, visible)
             p = gl.exp2(s * (scale * LOG2E) - read_notes(queries, feed, i, BY_QUERY, C)[None, :])
             weights = as_operand(p, TYPE, OUTPUT)
             delta = read_notes(d_outs, feed, i, BY_QUERY, C)[None, :]
@@ -155,12 +157,13 @@ def configure(problem: Problem, fused: bool) -> Config:
 
 
 def key_gradients(problem: Problem, d_out: Tensor, stats: Tensor, sums: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Also adds the kept blocks' part of dQ to `sums`, if they are given."""
+    """Also adds dQ to `sums`, if they are given."""
     batch, key_heads, n_k, _ = problem.k.shape
     config = configure(problem, sums is not None)
     dk, dv = torch.empty_like(problem.k), torch.empty_like(problem.v)
-    lists, jobs = inverted_lists(problem, problem.blocks), batch * key_heads * cdiv(n_k, config.held_block)
-    call = Call(strided(problem.k), strided(problem.v), mask_arguments(problem.mask), lists, strided(dk), strided(dv))
+    lists, jobs = inverted_lists(problem), batch * key_heads * cdiv(n_k, config.held_block)
+    masks = mask_arguments(problem.mask), strided(problem.narrow_blocks)
+    call = Call(strided(problem.k), strided(problem.v), *masks, lists, strided(dk), strided(dv))
     sparse_attn_hopper_backward_dkv[programs(jobs, config, dk.device)](
         describe(problem.q, config), describe(d_out, config), *(describe_notes(x, config) for x in stats.unbind(3)),
         None if sums is None else describe_sums(sums), sealed(call), problem.scale, jobs, key_heads, problem.group,

@@ -9,7 +9,7 @@ from ...primitives.launch import Kernel, sealed
 from ...primitives.tiles import LOG2E, apply_mask, mask_arguments, strided
 from ...spec.pattern import cdiv
 from ...spec.problem import Problem
-from ..lists import PARTIAL, SUMMARY, WHOLE, build_lists, summary_bias, tile_start, tiles_of
+from ..lists import PARTIAL, WHOLE, build_lists, kept_keys, tile_start, tiles_of
 from ..portable.backward import load_statistics
 from .compat import barrier, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from .forward import enter_queries, fixed_settings
@@ -35,7 +35,7 @@ class Call(NamedTuple):
     d_out: Any
     stats: Any
     mask: Any
-    blocks: Any
+    narrow_blocks: Any
     lists: Any
     dq: Any
 
@@ -53,13 +53,16 @@ def _start_product(rows, ring, feed, i, C: gl.constexpr):
 
 
 @gluon.jit
-def _weights(s, call, work, feed, i, rows, log_total, KIND: gl.constexpr, C: gl.constexpr):
-    columns = tile_start(feed.loop, i, KIND, C.block, C.tile) + gl.arange(0, C.tile, gl.SliceLayout(0, s.type.layout))
+def _weights(product, PENDING: gl.constexpr, call, work, feed, i, rows, log_total, KIND: gl.constexpr, C: gl.constexpr):
+    """Waits for `product`, behind which PENDING more are in flight."""
     if KIND == PARTIAL:
-        s = apply_mask(s, call.mask, work.b, work.h, rows[:, None], columns[None, :], work.n_q, work.n_k, work.scale)
-    if KIND == SUMMARY:
-        row_of_blocks = call.blocks + work.row * gl.cdiv(work.n_k, C.block)
-        s += summary_bias(row_of_blocks, columns, work.n_k, work.scale, C.block)[None, :]
+        lanes = gl.arange(0, C.tile, gl.SliceLayout(0, product_layout(C.tile)))
+        columns = tile_start(feed.loop, i, C.block, C.tile) + lanes
+        visible = kept_keys(call.narrow_blocks, call.mask, work.b, work.h, work.first, columns, work.n_k)[None, :]
+    s = warpgroup_mma_wait(PENDING, deps=[product])
+    if KIND == PARTIAL:
+        s = apply_mask(s, call.mask, work.b, work.h, rows[:, None], columns[None, :], work.n_q, work.n_k, work.scale,
+                       visible)  # fmt: skip
     return gl.exp2(s * (work.scale * LOG2E) - log_total[:, None])
 
 
@@ -77,13 +80,13 @@ def _query_gradient(call, work, held, _shared, feed, keys, values, buffer, C: gl
     publish(buffer, held[1])  # dO stays here: in registers it is no faster, and on Triton 3.9 it spills
 
     acc = zero_rows(C.width, OUTPUT)
-    for kind in gl.static_range(PARTIAL, (SUMMARY if C.summaries else WHOLE) + 1):
+    for kind in gl.static_range(PARTIAL, WHOLE + 1):
         first, end = tiles_of(feed.loop, kind)
         if first < end:
             next_values = successor(feed, first, C)
             product = _start_product(queries, keys, feed, first, C)
             d_product = _start_product(buffer, values, feed, first, C)
-            p = _weights(warpgroup_mma_wait(1, deps=[product]), call, work, feed, first, rows, log_total, kind, C)
+            p = _weights(product, 1, call, work, feed, first, rows, log_total, kind, C)
             ds = as_operand(p * (warpgroup_mma_wait(0, deps=[d_product]) - delta[:, None]), TYPE, OUTPUT)
             release(values, feed, first, next_values, C)
             for i in range(first + 1, end):
@@ -91,7 +94,7 @@ def _query_gradient(call, work, held, _shared, feed, keys, values, buffer, C: gl
                 product = _start_product(queries, keys, feed, i, C)
                 d_product = _start_product(buffer, values, feed, i, C)
                 pending = warpgroup_mma(ds, slot_of(keys, feed, i - 1, C), acc, is_async=True)
-                p = _weights(warpgroup_mma_wait(2, deps=[product]), call, work, feed, i, rows, log_total, kind, C)
+                p = _weights(product, 2, call, work, feed, i, rows, log_total, kind, C)
                 p *= warpgroup_mma_wait(1, deps=[d_product]) - delta[:, None]
                 release(values, feed, i, next_values, C)
                 acc = warpgroup_mma_wait(0, deps=[pending])
@@ -110,10 +113,9 @@ def _store_query_gradient(call, work, dq, buffer, C: gl.constexpr):
 
 @Kernel
 @gluon.jit(do_not_specialize=["jobs", "heads", "group", "n_q", "n_k"])
-def sparse_attn_hopper_backward_dq(k, v, summary_k, summary_v, call, scale, jobs, heads, group, n_q, n_k,
-                                   C: gl.constexpr):  # fmt: skip
+def sparse_attn_hopper_backward_dq(k, v, call, scale, jobs, heads, group, n_q, n_k, C: gl.constexpr):
     sizes = Sizes(scale, jobs, heads, group, n_q, n_k)
-    keys, values = open_ring(k, summary_k, C), open_ring(v, summary_v, C)
+    keys, values = open_ring(k, None, C), open_ring(v, None, C)
     buffer = allocate_rows(C.width, k.dtype)
     run_jobs(enter_queries, _load_queries, _query_gradient, _store_query_gradient, call, sizes, keys, values, buffer,
              allocate_rows(C.width, k.dtype) if C.groups == 2 else buffer, C)  # fmt: skip
@@ -130,9 +132,9 @@ def query_gradient(problem: Problem, d_out: Tensor, stats: Tensor) -> Tensor:
     dq = torch.empty_like(problem.q)
     lists, jobs = build_lists(problem.blocks), batch * heads * cdiv(n_q, config.held_block)
     tensors = strided(problem.q), strided(d_out), strided(stats)
-    call = Call(*tensors, mask_arguments(problem.mask), problem.blocks, lists, strided(dq))
+    call = Call(*tensors, mask_arguments(problem.mask), strided(problem.narrow_blocks), lists, strided(dq))
     sparse_attn_hopper_backward_dq[programs(jobs, config, dq.device)](
-        *(describe(x, config) for x in (problem.k, problem.v, *(problem.summaries or (None, None)))), sealed(call),
-        problem.scale, jobs, heads, problem.group, n_q, problem.k.shape[2], config, **config.options,
+        describe(problem.k, config), describe(problem.v, config), sealed(call), problem.scale, jobs, heads,
+        problem.group, n_q, problem.k.shape[2], config, **config.options,
     )  # fmt: skip
     return dq

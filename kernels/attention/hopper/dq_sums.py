@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...primitives.launch import Kernel
-from ...primitives.tiles import load_rows, place, store_rows, strided
+from ...primitives.tiles import place, store_rows, strided
 from ...spec.problem import Problem
 from .compat import (
     TensorDescriptor,
@@ -100,21 +100,18 @@ def add_square(buffers, square, first_query, half):
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "n_q", "tiles"])
-def sparse_attn_hopper_finish_dq(sums, dq, scale, heads, n_q, tiles, DIM: tl.constexpr, ADDS: tl.constexpr):
+def sparse_attn_hopper_finish_dq(sums, dq, scale, heads, n_q, tiles, DIM: tl.constexpr):
     tile, b, h = place(tiles, heads)
     squares = tl.load(sums + tl.program_id(0).to(tl.int64) * (ROWS * WIDTH) + tl.arange(0, ROWS * WIDTH))
     gradient = squares.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(ROWS, WIDTH) * scale
     rows, dims = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    if ADDS:
-        gradient += load_rows(dq, b, h, rows, rows < n_q, dims, DIM)
     store_rows(dq, b, h, rows, rows < n_q, dims, DIM, gradient)
 
 
-def finish(problem: Problem, sums: Tensor, from_summaries: Tensor | None) -> Tensor:
-    """dQ. It takes the place of the part that came from the summaries."""
+def finish(problem: Problem, sums: Tensor) -> Tensor:
     (batch, heads, n_q, dim), tiles = problem.q.shape, sums.shape[2] // ROWS.value
-    dq = torch.empty_like(problem.q) if from_summaries is None else from_summaries
+    dq = torch.empty_like(problem.q)
     sparse_attn_hopper_finish_dq[batch * heads * tiles](
-        sums, strided(dq), problem.scale, heads, n_q, tiles, dim, from_summaries is not None, num_warps=8
+        sums, strided(dq), problem.scale, heads, n_q, tiles, dim, num_warps=8
     )
     return dq

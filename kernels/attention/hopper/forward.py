@@ -1,5 +1,6 @@
 """The forward kernel for Hopper: what a warp group does with one row of the lists, and the launch."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -24,15 +25,13 @@ from ..lists import (
     SUMMARY,
     WHOLE,
     Loop,
-    forward_lists,
+    build_lists,
     start_loop,
     start_shared_loop,
     summaries_share,
-    summary_octaves,
     tiles_of,
 )
 from ..portable import forward as portable
-from ..portable.exact_rows import attend_exact_rows
 from ..quantize import prepare
 from .compat import gl, gluon, warpgroup_mma
 from .rows import (
@@ -70,8 +69,8 @@ class Call(NamedTuple):
     int8: Any
     mask: Any
     lists: Any
-    out: Any
-    lse: Any
+    active: Any
+    results: Any
 
 
 @gluon.jit
@@ -82,14 +81,17 @@ def enter_queries(call, sizes, job, offset, first_turn, C: gl.constexpr):
     first_row = (tiles - 1 - tile) * (C.groups * ROWS) + offset  # causal attention's longest rows go first
     rows, columns = gl.cdiv(sizes.n_q, C.held_block), gl.cdiv(sizes.n_k, C.block)
     row = (b * sizes.heads + h) * rows + gl.minimum(first_row // C.held_block, rows - 1)
-    loop = start_loop(call.lists, row, columns, C.block, C.tile, OWN_END)
-    if C.paired:
+    loop, n_q = start_loop(call.lists, row, columns, C.block, C.tile, OWN_END, C.summaries), sizes.n_q
+    if C.paired or C.selective:
         exists = (first_row // C.held_block < rows).to(gl.int32)
-        loop = Loop(loop.entries, loop.whole * exists, loop.summary * exists, loop.end * exists)
+        if C.selective:
+            exists *= gl.load(call.active + b * sizes.heads + h).to(gl.int32)
+            n_q *= exists
+        loop = Loop(loop.entries, loop.whole * exists, loop.summary * exists, loop.end * exists, loop.first_summary)
     if C.sloped:
-        loop = Loop(loop.entries, loop.whole, loop.summary, loop.end + 1)
+        loop = Loop(loop.entries, loop.whole, loop.summary, loop.end + 1, loop.first_summary)
     key_head = h.to(gl.int32) // sizes.group
-    work = Work(b, h, key_head.to(gl.int64), sizes.n_q, sizes.n_k, sizes.scale, first_row, row)
+    work = Work(b, h, key_head.to(gl.int64), n_q, sizes.n_k, sizes.scale, first_row, row)
     return work, Feed(loop, b.to(gl.int32), key_head, sizes.n_k, first_turn)
 
 
@@ -139,29 +141,29 @@ def _attend(call, work, queries, shared, feed, keys, values, buffers, C: gl.cons
     for kind in gl.static_range(PARTIAL, (SUMMARY if C.summaries else WHOLE) + 1):
         first, end = tiles_of(feed.loop, kind)
         if kind == SUMMARY:
-            top, end = top - summary_octaves(C.block), end - C.sloped
+            end -= C.sloped
         kept_top, kept_total = top, total
         if first < end:
             acc, top, total = run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, values,
                                         first, end, kind, OWN)  # fmt: skip
     totals = per_row(total, OUTPUT)[:, None]
     acc *= gl.where(totals == 0, 0.0, 1 / totals)
+    share = summaries_share(top, total, kept_top, kept_total)
     if C.sloped:
-        share = per_row(summaries_share(top, total, kept_top, kept_total), OUTPUT)
-        acc += share[:, None] * _times_slope(buffers[0], feed, keys, values, C)
-    if C.summaries:
-        top += summary_octaves(C.block)
-    return acc, (top + gl.log2(total)) * (1 / LOG2E) + offset * work.scale
+        acc += per_row(share, OUTPUT)[:, None] * _times_slope(buffers[0], feed, keys, values, C)
+    return acc, (top + gl.log2(total)) * (1 / LOG2E) + offset * work.scale, share
 
 
 @gluon.jit
 def _store(call, work, results, buffers, C: gl.constexpr):
-    out, lse = results
+    out, lse, share = results
     tokens, dims = row_indices(call.q_order, work.b, work.key_head, work.first, work.n_q, C.width)
     rows = work.first + gl.arange(0, ROWS, lse.type.layout)
     row_tokens = tokens_in(call.q_order, work.b, work.key_head, rows, work.n_q)
-    write_rows(call.out, work.b, work.h, tokens, dims, C.dim, out, buffers[0])
-    gl.store(address(call.lse, work.b, work.h, row_tokens), lse, mask=row_tokens >= 0)
+    write_rows(call.results.out, work.b, work.h, tokens, dims, C.dim, out, buffers[0])
+    gl.store(address(call.results.lse, work.b, work.h, row_tokens), lse, mask=row_tokens >= 0)
+    if call.results.shares is not None:
+        gl.store(address(call.results.shares, work.b, work.h, rows), share, mask=rows < work.n_q)
 
 
 @gluon.jit
@@ -214,7 +216,7 @@ def sparse_attn_hopper_forward(k, v, summary_k, summary_v, slope, call, scale, j
 
 def supports(problem: Problem) -> bool:
     dim = problem.q.shape[3]
-    streamed = (problem.k, problem.v, *(problem.summaries or ()))
+    streamed = (problem.k, problem.v, *(problem.summaries or ())[:2])
     if problem.is_narrow and not problem.summaries:
         return False
     return dim == problem.v.shape[3] and 32 < dim <= 128 and all(map(can_stream, streamed))
@@ -242,15 +244,15 @@ def configure(problem: Problem) -> Config:
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     batch, heads = problem.q.shape[:2]
-    config = configure(problem)
-    lists = forward_lists(problem, config.paired)
+    config = dataclasses.replace(configure(problem), selective=problem.active is not None)
+    lists = build_lists(problem.blocks, paired=config.paired, problem=problem)
     prepared = prepare(problem)
     streamed = [describe(x, config, by_block=True) for x in (prepared.k, prepared.v)]
     streamed += [describe(x, config) for x in (prepared.summary_k, prepared.summary_v, problem.slope)]
     jobs = batch * heads * cdiv(problem.query_slots, 64 * config.groups)
     call = Call(
         strided(problem.q), strided(problem.q_order), prepared.int8, mask_arguments(problem.mask), lists,
-        strided(out), strided(lse),
+        problem.active, portable.result_arguments(problem, out, lse),
     )  # fmt: skip
     sparse_attn_hopper_forward[programs(jobs, config, out.device)](
         *streamed, sealed(call), problem.scale, jobs, heads, problem.group, problem.query_slots, problem.k.shape[2],
@@ -258,4 +260,3 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     )  # fmt: skip
     if config.frozen:
         portable.launch(problem, prepared, lists, out, lse, redo=True)
-    attend_exact_rows(problem, out, lse)

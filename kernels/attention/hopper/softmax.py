@@ -7,6 +7,7 @@ logits outgrow even that range is flagged, and the portable kernel does it again
 
 from ...primitives.tiles import (
     LOG2E,
+    add_biases,
     apply_mask,
     online_softmax,
     scale_scores,
@@ -18,8 +19,7 @@ from ..lists import (
     SUMMARY,
     WHOLE,
     ask_to_redo,
-    hide_summaries,
-    summary_bits,
+    summary_biases,
     tile_blocks,
     tile_columns,
     tile_scales,
@@ -46,7 +46,7 @@ def _before_product(call, work, feed, i, blocks, KIND: gl.constexpr, SCORES: gl.
     if KIND == PARTIAL:
         by_key = visible_keys(call.mask, work.b, work.h, columns, work.n_k)[None, :]
     if KIND == SUMMARY:
-        by_key = summary_bits(call.lists, work.row, gl.cdiv(work.n_k, C.block), feed.loop, i, lanes, C.block)
+        by_key = summary_biases(call.lists, work.row, gl.cdiv(work.n_k, C.block), feed.loop, i, lanes)
     if C.int8:
         k_scale = tile_scales(call.int8, work.b, work.key_head, blocks, lanes, work.n_k, KIND, C.block)
     return columns, by_key, k_scale
@@ -62,7 +62,7 @@ def _logits(s, work, mask, rows, q_scales, loaded, KIND: gl.constexpr, C: gl.con
     if KIND == PARTIAL:
         s = apply_mask(s, mask, work.b, work.h, rows[:, None], columns[None, :], work.n_q, work.n_k, work.scale, by_key)
     if KIND == SUMMARY:
-        s = hide_summaries(s, by_key, gl.arange(0, C.tile, by_key.type.layout))
+        s, unit = add_biases(s, unit, by_key), gl.full(rows.shape, 1, gl.float32, rows.type.layout)
     return s, unit
 
 

@@ -49,6 +49,7 @@ class Config:
     overlap: bool = False  # whether the softmax is held ahead of the wait for the last tile's product
     grouped: bool = False  # whether a loop runs through several heads
     sloped: bool = False  # whether a loop's last tile is the summaries' slope
+    selective: bool = False  # whether only some heads are active
     stride: int = 1  # 2 where the groups take turns in the ring
     noted: bool = False  # whether each streamed token brings one number in fp32
     fused: bool = False  # whether the kernel that holds keys sums dQ too
@@ -203,11 +204,12 @@ def _fetch(ring, feed, i, start, C: gl.constexpr):
     full, slot, loop = ring.full.index(stage), ring.slots.index(stage), feed.loop
     TOKEN_BYTES: gl.constexpr = C.width * ring.source.dtype.primitive_bitwidth // 8 + 4 * C.noted
     mbarrier.expect(full, C.tile * TOKEN_BYTES, pred=i < loop.end)
+    summary = loop.first_summary + (i - loop.summary) * C.tile
     if C.gathered > 1:  # so many copies that branches cost less than predicates
         if i < loop.summary:
             _gather(ring, feed, stage, start, full, C)
         elif i < loop.end - C.sloped:
-            _copy(ring.summaries, feed.batch, feed.head, (i - loop.summary) * C.tile, 0, full, slot, True)
+            _copy(ring.summaries, feed.batch, feed.head, summary, 0, full, slot, True)
         elif i < loop.end:  # the keys' ring keeps in step with a tile that nobody reads
             _copy(ring.slope, feed.batch, feed.head, 0, 0, full, slot, True)
     else:
@@ -216,8 +218,10 @@ def _fetch(ring, feed, i, start, C: gl.constexpr):
         if C.noted:
             async_load(ring.notes, [feed.batch, head, start], full, ring.note_slots.index(stage), pred=i < loop.end)
         if C.summaries:
-            wanted = (i >= loop.summary) & (i < loop.end)
-            _copy(ring.summaries, feed.batch, head, (i - loop.summary) * C.tile, 0, full, slot, wanted)
+            wanted = (i >= loop.summary) & (i < loop.end - C.sloped)
+            _copy(ring.summaries, feed.batch, head, summary, 0, full, slot, wanted)
+        if C.sloped:
+            _copy(ring.slope, feed.batch, head, 0, 0, full, slot, i == loop.end - 1)
 
 
 @gluon.jit

@@ -16,23 +16,9 @@ from ...primitives.tiles import (
     store_rows,
     strided,
 )
-from ...spec import pattern
 from ...spec.pattern import cdiv, padded
 from ...spec.problem import Problem
-from ..lists import (
-    PARTIAL,
-    SUMMARY,
-    SUMMARY_TOKENS,
-    WHOLE,
-    Lists,
-    build_lists,
-    start_loop,
-    summary_bias,
-    tile_start,
-    tiles_of,
-)
-from ..quantize import prepare
-from .forward import key_arguments
+from ..lists import PARTIAL, WHOLE, Lists, build_lists, kept_keys, start_loop, tile_start, tiles_of
 
 
 @Kernel
@@ -70,7 +56,7 @@ def load_statistics(stats, b, h, rows):
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k"])
 def sparse_attn_backward_dq(
-    q, d_out, stats, keys, summaries, mask, blocks, lists, dq, scale, heads, group, n_q, n_k,
+    q, d_out, stats, k, v, mask, narrow_blocks, lists, dq, scale, heads, group, n_q, n_k,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ):  # fmt: skip
@@ -84,64 +70,59 @@ def sparse_attn_backward_dq(
     log_total, delta = load_statistics(stats, b, h, rows)
 
     acc = tl.zeros([HELD, WIDTH], tl.float32)
-    for kind in tl.static_range(PARTIAL, (WHOLE if summaries is None else SUMMARY) + 1):
+    for kind in tl.static_range(PARTIAL, WHOLE + 1):
         first, end = tiles_of(loop, kind)
         for i in range(first, end):
-            columns = tile_start(loop, i, kind, BLOCK_K, STREAMED) + tl.arange(0, STREAMED)
-            source = summaries if kind == SUMMARY else keys
-            real = None if kind == WHOLE else columns < (n_k // SUMMARY_TOKENS if kind == SUMMARY else n_k)
-            k = load_rows(source.k, b, h // group, columns, real, dims, DIM)
-            v = load_rows(source.v, b, h // group, columns, real, value_dims, VALUE_DIM)
-            s = tl.dot(queries, k.T)
+            columns = tile_start(loop, i, BLOCK_K, STREAMED) + tl.arange(0, STREAMED)
+            real = None if kind == WHOLE else columns < n_k
+            keys = load_rows(k, b, h // group, columns, real, dims, DIM)
+            values = load_rows(v, b, h // group, columns, real, value_dims, VALUE_DIM)
+            s = tl.dot(queries, keys.T)
             if kind == PARTIAL:
-                s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale)
-            if kind == SUMMARY:
-                s += summary_bias(blocks + row * tl.cdiv(n_k, BLOCK_K), columns, n_k, scale, BLOCK_K)[None, :]
-            ds = tl.exp2(s * (scale * LOG2E) - log_total[:, None]) * (tl.dot(d_rows, v.T) - delta[:, None])
-            acc = tl.dot(ds.to(k.dtype), k, acc)
+                visible = kept_keys(narrow_blocks, mask, b, h, tile * HELD, columns, n_k)[None, :]
+                s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale, visible)
+            ds = tl.exp2(s * (scale * LOG2E) - log_total[:, None]) * (tl.dot(d_rows, values.T) - delta[:, None])
+            acc = tl.dot(ds.to(keys.dtype), keys, acc)
     store_rows(dq, b, h, rows, rows < n_q, dims, DIM, acc * scale)
 
 
 @Kernel
 @triton.jit(do_not_specialize=["key_heads", "group", "n_q", "n_k"])
 def sparse_attn_backward_dkv(
-    q, d_out, stats, k, v, mask, blocks, lists, dk, dv, scale, key_heads, group, n_q, n_k,
+    q, d_out, stats, k, v, mask, narrow_blocks, lists, dk, dv, scale, key_heads, group, n_q, n_k,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
-    OF_SUMMARIES: tl.constexpr,
 ):  # fmt: skip
-    length = n_k // SUMMARY_TOKENS if OF_SUMMARIES else n_k
-    tile, b, key_head = place(tl.cdiv(length, HELD), key_heads)
+    tile, b, key_head = place(tl.cdiv(n_k, HELD), key_heads)
     query_blocks = tl.cdiv(n_q, BLOCK_Q)
-    row = (b * key_heads + key_head) * tl.cdiv(length, BLOCK_K) + tile * HELD // BLOCK_K
+    row = (b * key_heads + key_head) * tl.cdiv(n_k, BLOCK_K) + tile * HELD // BLOCK_K
     loop = start_loop(lists, row, group * query_blocks, BLOCK_Q, STREAMED)
     columns = tile * HELD + tl.arange(0, HELD)
     dims, value_dims = tl.arange(0, WIDTH), tl.arange(0, VALUE_WIDTH)
-    keys = load_rows(k, b, key_head, columns, columns < length, dims, DIM)
-    values = load_rows(v, b, key_head, columns, columns < length, value_dims, VALUE_DIM)
+    keys = load_rows(k, b, key_head, columns, columns < n_k, dims, DIM)
+    values = load_rows(v, b, key_head, columns, columns < n_k, value_dims, VALUE_DIM)
 
     d_keys, d_values = tl.zeros([HELD, WIDTH], tl.float32), tl.zeros([HELD, VALUE_WIDTH], tl.float32)
     for kind in tl.static_range(PARTIAL, WHOLE + 1):
         first, end = tiles_of(loop, kind)
         for i in range(first, end):
-            start = tile_start(loop, i, kind, BLOCK_Q, STREAMED)  # counted through the group's heads
+            start = tile_start(loop, i, BLOCK_Q, STREAMED)  # counted through the group's heads
             h = key_head * group + start // (query_blocks * BLOCK_Q)
-            rows = start % (query_blocks * BLOCK_Q) + tl.arange(0, STREAMED)
+            first_row = start % (query_blocks * BLOCK_Q)
+            rows = first_row + tl.arange(0, STREAMED)
             queries = load_rows(q, b, h, rows, rows < n_q, dims, DIM)
             d_rows = load_rows(d_out, b, h, rows, rows < n_q, value_dims, VALUE_DIM)
             log_total, delta = load_statistics(stats, b, h, rows)
             s = tl.dot(keys, queries.T)
-            if OF_SUMMARIES:
-                pattern_row = (b * key_heads + key_head) * group * query_blocks + start // BLOCK_Q
-                s += summary_bias(blocks + pattern_row * tl.cdiv(n_k, BLOCK_K), columns, n_k, scale, BLOCK_K)[:, None]
-            elif kind == PARTIAL:
-                s = apply_mask(s, mask, b, h, rows[None, :], columns[:, None], n_q, n_k, scale)
+            if kind == PARTIAL:
+                visible = kept_keys(narrow_blocks, mask, b, h, first_row, columns, n_k)[:, None]
+                s = apply_mask(s, mask, b, h, rows[None, :], columns[:, None], n_q, n_k, scale, visible)
             p = tl.exp2(s * (scale * LOG2E) - log_total[None, :])
             d_values = tl.dot(p.to(d_rows.dtype), d_rows, d_values)
             ds = p * (tl.dot(values, d_rows.T) - delta[None, :])
             d_keys = tl.dot(ds.to(queries.dtype), queries, d_keys)
-    store_rows(dk, b, key_head, columns, columns < length, dims, DIM, d_keys * scale)
-    store_rows(dv, b, key_head, columns, columns < length, value_dims, VALUE_DIM, d_values)
+    store_rows(dk, b, key_head, columns, columns < n_k, dims, DIM, d_keys * scale)
+    store_rows(dv, b, key_head, columns, columns < n_k, value_dims, VALUE_DIM, d_values)
 
 
 def launch_settings(width: int) -> dict[str, int]:
@@ -151,44 +132,22 @@ def launch_settings(width: int) -> dict[str, int]:
     return {"HELD": 64, "STREAMED": 64 if width <= 64 else 32, "num_warps": 4, "num_stages": 2}
 
 
-def inverted_lists(problem: Problem, blocks: Tensor) -> Lists:
+def inverted_lists(problem: Problem) -> Lists:
     """For each key block, the query blocks of all the heads that share it."""
-    return build_lists(blocks.view(*problem.k.shape[:2], -1, blocks.shape[3]), inverted=True)
-
-
-def query_gradient(problem: Problem, d_out: Tensor, stats: Tensor) -> Tensor:
-    batch, heads, n_q, _ = problem.q.shape
-    sizes = problem.head_sizes
-    settings = launch_settings(max(sizes))
-    dq = torch.empty_like(problem.q)
-    sparse_attn_backward_dq[batch * heads * cdiv(n_q, settings["HELD"])](
-        *map(strided, (problem.q, d_out, stats)), *key_arguments(prepare(problem)),
-        mask_arguments(problem.mask), problem.blocks, build_lists(problem.blocks), strided(dq), problem.scale,
-        heads, problem.group, n_q, problem.k.shape[2], *sizes, *problem.block_size, **settings,
-    )  # fmt: skip
-    return dq
-
-
-def key_gradients(problem: Problem, d_out: Tensor, stats: Tensor, of_summaries: bool = False) -> tuple[Tensor, Tensor]:
-    k, v, blocks = problem.k, problem.v, problem.blocks
-    dtype = k.dtype
-    if of_summaries and problem.summaries is not None:
-        (k, v), dtype = problem.summaries, torch.float32  # sums over 64 keys could overflow fp16
-        columns = cdiv(k.shape[2], problem.block_size[1])
-        blocks = blocks.new_full((*blocks.shape[:3], columns), pattern.WHOLE)
-    batch, key_heads, length, _ = k.shape
-    sizes = problem.head_sizes
-    settings = launch_settings(max(sizes))
-    dk, dv = torch.empty_like(k, dtype=dtype), torch.empty_like(v, dtype=dtype)
-    sparse_attn_backward_dkv[batch * key_heads * cdiv(length, settings["HELD"])](
-        *map(strided, (problem.q, d_out, stats, k, v)), mask_arguments(problem.mask), problem.blocks,
-        inverted_lists(problem, blocks), strided(dk), strided(dv), problem.scale, key_heads, problem.group,
-        problem.q.shape[2], problem.k.shape[2], *sizes, *problem.block_size, **settings, OF_SUMMARIES=of_summaries,
-    )  # fmt: skip
-    return dk, dv
+    return build_lists(problem.blocks.view(*problem.k.shape[:2], -1, problem.blocks.shape[3]), inverted=True)
 
 
 def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: Tensor) -> list[Tensor]:
-    stats = row_statistics(problem, out, d_out, lse, d_lse)
-    of_summaries = key_gradients(problem, d_out, stats, of_summaries=True) if problem.summaries else ()
-    return [query_gradient(problem, d_out, stats), *key_gradients(problem, d_out, stats), *of_summaries]
+    (batch, heads, n_q, _), (key_heads, n_k), sizes = problem.q.shape, problem.k.shape[1:3], problem.head_sizes
+    stats, settings = row_statistics(problem, out, d_out, lse, d_lse), launch_settings(max(sizes))
+    dq, dk, dv = (torch.empty_like(x) for x in (problem.q, problem.k, problem.v))
+    tensors = map(strided, (problem.q, d_out, stats, problem.k, problem.v))
+    inputs = (*tensors, mask_arguments(problem.mask), strided(problem.narrow_blocks))
+    shape = (problem.group, n_q, n_k, *sizes, *problem.block_size)
+    sparse_attn_backward_dq[batch * heads * cdiv(n_q, settings["HELD"])](
+        *inputs, build_lists(problem.blocks), strided(dq), problem.scale, heads, *shape, **settings
+    )
+    sparse_attn_backward_dkv[batch * key_heads * cdiv(n_k, settings["HELD"])](
+        *inputs, inverted_lists(problem), strided(dk), strided(dv), problem.scale, key_heads, *shape, **settings
+    )
+    return [dq, dk, dv]

@@ -12,6 +12,7 @@ from ...primitives.launch import Kernel
 from ...primitives.tiles import (
     LOG2E,
     NO_MAXIMUM,
+    add_biases,
     address,
     apply_mask,
     load_rows,
@@ -32,25 +33,21 @@ from ..lists import (
     NARROW,
     PARTIAL,
     SUMMARY,
-    SUMMARY_TOKENS,
     WHOLE,
     Lists,
     Loop,
     ask_to_redo,
-    forward_lists,
-    hide_summaries,
+    build_lists,
     redo_flag,
     start_loop,
     summaries_share,
-    summary_bits,
-    summary_octaves,
+    summary_biases,
     tile_blocks,
     tile_columns,
     tile_scales,
     tiles_of,
 )
 from ..quantize import Prepared, prepare, value_units
-from .exact_rows import attend_exact_rows
 
 REDO_ROWS = tl.constexpr(32)  # rows of the pattern that one program checks
 THREE_PROGRAMS = 65536 // (3 * 128) // 8 * 8  # the registers of a thread, with so many of four warps on an SM
@@ -64,6 +61,12 @@ class Keys(NamedTuple):
 
     k: Any
     v: Any
+
+
+class Results(NamedTuple):
+    out: Any
+    lse: Any
+    shares: Any
 
 
 @triton.jit
@@ -92,30 +95,31 @@ def _add_values(panels, decay, p, v, b, h, columns, real, VALUE_DIM: tl.constexp
 
 
 @triton.jit
-def add_slope(acc, q, slope, b, h, key_head, tokens, factor, channels, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-              STEP: tl.constexpr = 32):  # fmt: skip
-    """acc + factor * q @ slope, STEP rows at a time: they must fit beside a kernel's tiles in shared memory."""
+def _add_slope(acc, q, slope, b, h, key_head, tokens, factor, channels, DIM: tl.constexpr, VALUE_DIM: tl.constexpr):
+    """acc + factor * q @ slope, a few rows at a time: they must fit beside a kernel's tiles in shared memory."""
+    STEP: tl.constexpr = 32
+    product = tl.zeros_like(acc)
     for start in tl.range(0, DIM, STEP, num_stages=1):
         part = start + tl.arange(0, STEP)
         left = load_rows(q, b, h, tokens, tokens >= 0, part, DIM)
         right = load_rows(slope, b, key_head, part, part < DIM, channels, VALUE_DIM)
-        acc = tl.dot((left * factor).to(right.dtype), right, acc)
-    return acc
+        product = tl.dot(left, right, product)
+    return acc + factor * product
 
 
 @triton.jit
 def _attend(
-    tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, out, lse, scale, heads, group, n_q, n_k,
+    tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, heads, group, n_q, n_k,
     DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr, FROZEN: tl.constexpr,
 ):  # fmt: skip
     key_head = h // group
     row = (b * heads + h) * tl.cdiv(n_q, BLOCK_Q) + tile * TILE_Q // BLOCK_Q
-    loop = start_loop(lists, row, tl.cdiv(n_k, BLOCK_K), BLOCK_K, TILE_K)
+    loop = start_loop(lists, row, tl.cdiv(n_k, BLOCK_K), BLOCK_K, TILE_K, SUMMARIES=summaries is not None)
     whole = loop.whole + FROZEN  # a tile that every row sees goes into the maximum
     if BLOCK_K == NARROW:  # the spare entries need a mask
         whole = tl.maximum(whole, GATHERED * BLOCK_K // TILE_K)
-    loop = Loop(loop.entries, tl.minimum(whole, loop.summary), loop.summary, loop.end)
+    loop = Loop(loop.entries, tl.minimum(whole, loop.summary), loop.summary, loop.end, loop.first_summary)
 
     rows, lanes, dims = tile * TILE_Q + tl.arange(0, TILE_Q), tl.arange(0, TILE_K), tl.arange(0, WIDTH)
     tokens = tokens_in(q_order, b, key_head, rows, n_q)
@@ -132,31 +136,30 @@ def _attend(
     panels = (tl.zeros([TILE_Q, PANEL], tl.float32),) * (VALUE_WIDTH // PANEL)
     for kind in tl.static_range(PARTIAL, (WHOLE if summaries is None else SUMMARY) + 1):
         first, end = tiles_of(loop, kind)
-        source, length = keys, n_k
-        if kind == SUMMARY:
-            source, length, top = summaries, n_k // min(BLOCK_K, SUMMARY_TOKENS), top - summary_octaves(BLOCK_K)
+        source = summaries if kind == SUMMARY else keys
         kept_top, kept_total, sums = top, total, tl.zeros([TILE_Q, 4], tl.float32)
         upcoming = tile_blocks(loop, first, kind, BLOCK_K, TILE_K)
         for i in range(first, end):
             # Read a tile ahead, the list takes no stage from the pipeline of keys and values.
             blocks, upcoming = upcoming, tile_blocks(loop, i + 1, kind, BLOCK_K, TILE_K)
             columns = tile_columns(loop, i, blocks, lanes, kind, BLOCK_K)
-            real = None if kind == WHOLE else columns < length
+            real = columns < n_k if kind == PARTIAL else None
             k = load_rows(source.k, b, key_head, columns, real, dims, DIM)
             unit = tl.full([TILE_Q], LOG2E, tl.float32) * scale
             if int8 is None:
                 s = tl.dot(queries, k.T)
             else:
-                s = _int8_product(queries, k, RAISED and kind != PARTIAL)
+                s = _int8_product(queries, k, RAISED and kind == WHOLE)
                 q_scales = tl.where(top > float("inf"), top, q_scales)  # never: this gives them the layout of `top`
                 k_scale = tile_scales(int8, b, key_head, blocks, lanes, n_k, kind, BLOCK_K)
                 s, unit = scale_scores(s, unit, q_scales, k_scale, kind == PARTIAL)
             if kind == PARTIAL:
                 s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale)
             if kind == SUMMARY:
-                s = hide_summaries(s, summary_bits(lists, row, tl.cdiv(n_k, BLOCK_K), loop, i, lanes, BLOCK_K), lanes)
+                s = add_biases(s, unit, summary_biases(lists, row, tl.cdiv(n_k, BLOCK_K), loop, i, lanes))
+                unit = tl.full([TILE_Q], 1, tl.float32)
             if FROZEN and kind != PARTIAL:  # see `ask_to_redo`
-                p = tl.exp2(s * unit[:, None] - (top + ZERO * unit if RAISED else top)[:, None])
+                p = tl.exp2(s * unit[:, None] - (top + ZERO * unit if RAISED and kind == WHOLE else top)[:, None])
                 decay, sums = tl.full([TILE_Q], 1, tl.float32), sums + thread_sums(p)
             else:
                 p, decay, top, total = online_softmax(s, top, total, unit)
@@ -166,32 +169,32 @@ def _attend(
 
     if FROZEN:
         ask_to_redo(lists, row, rows, total)
-    tokens = tokens_in(q_order, b, key_head, rows, n_q)
+    tokens, share = tokens_in(q_order, b, key_head, rows, n_q), summaries_share(top, total, kept_top, kept_total)
     for j in tl.static_range(len(panels)):
         channels, result = j * PANEL + tl.arange(0, PANEL), panels[j] * tl.where(total == 0, 0, 1 / total)[:, None]
         if ranges is not None:
             result *= value_units(ranges, (b * heads + h) // group, channels, VALUE_WIDTH)
         if slope is not None:
-            share = summaries_share(top, total, kept_top, kept_total)[:, None]
-            result = add_slope(result, q, slope, b, h, key_head, tokens, share, channels, DIM, VALUE_DIM)
-        store_rows(out, b, h, tokens, tokens >= 0, channels, VALUE_DIM, result)
-    if summaries is not None:
-        top += summary_octaves(BLOCK_K)
-    tl.store(address(lse, b, h, tokens), (top + tl.log2(total)) / LOG2E + offset * scale, mask=tokens >= 0)
+            result = _add_slope(result, q, slope, b, h, key_head, tokens, share[:, None], channels, DIM, VALUE_DIM)
+        store_rows(results.out, b, h, tokens, tokens >= 0, channels, VALUE_DIM, result)
+    tl.store(address(results.lse, b, h, tokens), (top + tl.log2(total)) / LOG2E + offset * scale, mask=tokens >= 0)
+    if results.shares is not None:
+        tl.store(address(results.shares, b, h, rows), share, mask=rows < n_q)
 
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "rows_to_check"])
 def sparse_attn_forward(
-    q, q_order, keys, summaries, slope, int8, ranges, mask, lists, out, lse, scale, heads, group, n_q, n_k,
+    q, q_order, keys, summaries, slope, int8, ranges, mask, lists, active, results, scale, heads, group, n_q, n_k,
     rows_to_check, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr, FROZEN: tl.constexpr,
 ):  # fmt: skip
     if rows_to_check is None:
         tile, b, h = place(tl.cdiv(n_q, TILE_Q), heads)
-        _attend(tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, out, lse, scale, heads,
-                group, n_q, n_k, DIM, VALUE_DIM, WIDTH, VALUE_WIDTH, BLOCK_Q, BLOCK_K, TILE_Q, TILE_K,
-                FROZEN)  # fmt: skip
+        if active is None or tl.load(active + b * heads + h) != 0:
+            _attend(tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, heads,
+                    group, n_q, n_k, DIM, VALUE_DIM, WIDTH, VALUE_WIDTH, BLOCK_Q, BLOCK_K, TILE_Q, TILE_K,
+                    FROZEN)  # fmt: skip
     else:
         rows = tl.program_id(0).to(tl.int64) + tl.arange(0, REDO_ROWS) * tl.num_programs(0)
         if tl.max(tl.load(redo_flag(lists, rows), mask=rows < rows_to_check, other=0), 0) != 0:
@@ -199,8 +202,12 @@ def sparse_attn_forward(
                 head = tl.cast(row // tl.cdiv(n_q, BLOCK_Q), tl.int64)
                 if tl.load(redo_flag(lists, row)) != 0:
                     _attend(row % tl.cdiv(n_q, BLOCK_Q), head // heads, head % heads, q, q_order, keys, summaries,
-                            slope, int8, ranges, mask, lists, out, lse, scale, heads, group, n_q, n_k, DIM, VALUE_DIM,
+                            slope, int8, ranges, mask, lists, results, scale, heads, group, n_q, n_k, DIM, VALUE_DIM,
                             WIDTH, VALUE_WIDTH, BLOCK_Q, BLOCK_K, BLOCK_Q, TILE_K, False)  # fmt: skip
+
+
+def result_arguments(problem: Problem, out: Tensor, lse: Tensor) -> Results:
+    return Results(strided(out), strided(lse), strided(problem.shares))
 
 
 def key_arguments(prepared: Prepared) -> tuple[Keys, Keys | None]:
@@ -226,10 +233,9 @@ def launch_settings(problem: Problem, prepared: Prepared, redo: bool) -> dict[st
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    prepared, lists = prepare(problem, card.current().prefers_fp16_sums), forward_lists(problem)
+    prepared, lists = prepare(problem, card.current().prefers_fp16_sums), build_lists(problem.blocks, problem=problem)
     if launch(problem, prepared, lists, out, lse):
         launch(problem, prepared, lists, out, lse, redo=True)
-    attend_exact_rows(problem, out, lse)
 
 
 def launch(problem: Problem, prepared: Prepared, lists: Lists, out: Tensor, lse: Tensor, redo: bool = False) -> bool:
@@ -238,8 +244,8 @@ def launch(problem: Problem, prepared: Prepared, lists: Lists, out: Tensor, lse:
     programs = batch * heads * cdiv(problem.query_slots, settings["TILE_Q"])
     sparse_attn_forward[cdiv(programs, REDO_ROWS.value) if redo else programs](
         strided(problem.q), strided(problem.q_order), *key_arguments(prepared), strided(problem.slope), prepared.int8,
-        prepared.ranges, mask_arguments(problem.mask), lists, strided(out), strided(lse), problem.scale, heads,
-        problem.group, problem.query_slots, problem.k.shape[2], programs if redo else None, *problem.head_sizes,
-        *problem.block_size, **settings,
+        prepared.ranges, mask_arguments(problem.mask), lists, None if redo else problem.active,
+        result_arguments(problem, out, lse), problem.scale, heads, problem.group, problem.query_slots,
+        problem.k.shape[2], programs if redo else None, *problem.head_sizes, *problem.block_size, **settings,
     )  # fmt: skip
     return settings["FROZEN"]

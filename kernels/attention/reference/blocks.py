@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ...primitives.reference import exp_, weighted_values
 from ...private import cpu_flash_attention
-from ...spec.pattern import PARTIAL, SUMMARY, WHOLE, cdiv, to_slots, to_tokens
+from ...spec.pattern import NARROW, PARTIAL, SUMMARY, WHOLE, cdiv, to_tokens
 from ...spec.problem import Problem
-from .exact_rows import attend_exact_rows
+from ...spec.summaries import cluster_count, clusters_of, summary_stride
 from .quantize import round_keys, round_queries
 
 LOGITS_AT_ONCE = 2**19  # about a core's cache
@@ -47,11 +47,19 @@ def _table(exact: Tensor, summary: Tensor | None, size: int) -> Tensor:
     return torch.cat([*parts, torch.zeros_like(parts[0][:, :, :1])], 2)
 
 
+def _summaries_of(problem: Problem, rows: Tensor, count: int) -> Tensor:
+    """(rows, count): the first summaries of some rows of the pattern, counted within their key heads."""
+    (row_count, columns), queries = problem.blocks.shape[2:], problem.query_slots
+    cluster = clusters_of(rows % row_count * problem.block_size[0], queries)
+    first = (rows // row_count % problem.group * cluster_count(queries) + cluster) * summary_stride(columns)
+    return first[:, None] + torch.arange(count, device=rows.device)
+
+
 def _row_groups(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_Rows]:
     """With `fused`, the products are left to the caller, and `logits` has one row: what to add to them."""
     block_q, block_k = problem.block_size
     _, heads, row_count, columns = problem.blocks.shape
-    k, (summary_k, summary_v) = problem.k, problem.summaries or (None, None)
+    k, (summary_k, summary_v) = problem.k, (problem.summaries or (None, None))[:2]
     q = _as_blocks(q, block_q).flatten(0, 2)
     keys, values = _table(k, summary_k, block_k), _table(problem.v, summary_v, block_k)
     rounded_q, centre = q, None
@@ -65,17 +73,20 @@ def _row_groups(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_R
     counts = torch.cat([((part == PARTIAL) | (part == WHOLE)).sum(1) for part in blocks.split(256)])
     counts, by_count = counts.sort(descending=True, stable=True)
     widths, offsets, done = counts.tolist(), torch.arange(block_k, device=q.device), 0
+    summary_blocks = cdiv(columns, block_k) if problem.summaries else 0
     at_once = FUSED_LOGITS_AT_ONCE if fused else LOGITS_AT_ONCE
     while done < len(widths):
-        width, summary_blocks = max(widths[done], 1), per_head - 1 - columns
+        width = max(widths[done], 1)
         rows = by_count[done : done + max(1, at_once // ((width + summary_blocks) * block_q * block_k))]
         done += len(rows)
         states = blocks[rows]
         kinds, picks = (states.where(states != SUMMARY, 0) - 1).sort(dim=1, stable=True)  # partial, whole, the rest
         kinds, picks = kinds[:, :width] + 1, picks[:, :width]
         entries = F.pad(picks.where(kinds > 0, per_head - 1), (0, summary_blocks))
-        entries[:, width:] = torch.arange(columns, per_head - 1, device=q.device)
         head = rows // row_count
+        if summary_blocks:
+            summaries = _summaries_of(problem, rows, summary_blocks * block_k)
+            entries[:, width:] = columns + summaries[:, ::block_k] // block_k
         entries += (head // problem.group * per_head)[:, None]
         k, v = (x.index_select(0, entries.flatten()).view(len(rows), -1, x.shape[2]) for x in (keys, values))
         logits = q.new_zeros(len(rows), 1, k.shape[1]) if fused else rounded_q[rows] * problem.scale @ k.mT
@@ -87,15 +98,20 @@ def _row_groups(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_R
             slots = ((rows % row_count * block_q)[:, None] + torch.arange(logits.shape[1], device=q.device))[..., None]
             front, at = logits[..., : partial * block_k], head[:, None, None]
             masked = problem.mask.restrict(front, at // heads, at % heads, slots, tokens)
+            if problem.narrow_blocks is not None:
+                narrow = problem.narrow_blocks.flatten(0, 2)[rows]
+                stood_for = narrow.gather(1, (tokens[:, 0] // NARROW).clamp(max=narrow.shape[1] - 1)) == SUMMARY
+                masked = masked.masked_fill(stood_for[:, None], -torch.inf)
             front.copy_(masked.where(tokens < problem.k.shape[2], -torch.inf))
         if (shortest := widths[done - 1]) < width:
             unused = (kinds[:, shortest:] == 0).repeat_interleave(block_k, 1)[:, None]
             logits[..., shortest * block_k : width * block_k].masked_fill_(unused, -torch.inf)
-        if summary_blocks:
-            stands_in = (states == SUMMARY).repeat_interleave(block_k // problem.summary_tokens, 1)
-            stands_in = F.pad(stands_in, (0, summary_blocks * block_k - stands_in.shape[1]))
-            boost = logits.new_full((), math.log(problem.summary_tokens))
-            logits[..., width * block_k :] += boost.where(stands_in, -torch.inf)[:, None]
+        if problem.summaries:
+            stands_in = F.pad(states == SUMMARY, (0, -columns % block_k))
+            biases = problem.summaries.log_weights.flatten(0, 1)[head[:, None] // problem.group, summaries]
+            logits[..., width * block_k :] += (biases.to(logits.dtype) * math.log(2)).where(stands_in, -torch.inf)[
+                :, None
+            ]
         yield _Rows(rows, entries, q[rows], k, v, logits, width * block_k)
 
 
@@ -112,63 +128,54 @@ def _fused_softmax(part: _Rows, scale: float) -> tuple[Tensor, Tensor]:
     return out[:, 0].where(has_keys, 0), lse.mT.where(has_keys, -torch.inf)
 
 
-def _with_slope(
-    problem: Problem, slope: Tensor, part: _Rows, softmax: Callable[[_Rows], tuple[Tensor, Tensor]]
-) -> tuple[Tensor, Tensor]:
-    """The kept keys and the summary keys apart, because the slope adds to the latter's mean value."""
-    (kept, kept_lse), (rest, rest_lse) = (
-        softmax(part.keys(slice(part.kept))),
-        softmax(part.keys(slice(part.kept, None))),
-    )
-    key_heads = part.rows // (problem.blocks.shape[2] * problem.group)
-    rest = rest.baddbmm_(part.q, slope.flatten(0, 1)[key_heads].to(rest.dtype))
-    share = (rest_lse - kept_lse).sigmoid()
-    return kept.lerp(rest, share).where(share > 0, kept), kept_lse.logaddexp(rest_lse)
+def _with_summaries(problem: Problem, part: _Rows, softmax: Callable[[_Rows], tuple[Tensor, Tensor]]) -> list[Tensor]:
+    """The output, the log-sum-exp and the summaries' share. The slope adds to the summaries' mean value alone."""
+    (kept, kept_lse), (rest, rest_lse) = (softmax(part.keys(x)) for x in (slice(part.kept), slice(part.kept, None)))
+    if problem.slope is not None:
+        key_heads = part.rows // (problem.blocks.shape[2] * problem.group)
+        rest = rest.baddbmm_(part.q, problem.slope.flatten(0, 1)[key_heads].to(rest.dtype))
+    share = (rest_lse - kept_lse).sigmoid().nan_to_num(0)
+    return [kept.lerp(rest, share).where(share > 0, kept), kept_lse.logaddexp(rest_lse), share]
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     """Fills `out`, and `lse` with each row's log-sum-exp. A row with no key gives zeros and -inf."""
-    q = problem.q if problem.q_order is None else to_slots(problem.q, problem.q_order)
-    shape = (problem.blocks.shape[:3].numel(), problem.block_size[0])
-    outs, lses = out.new_empty(*shape, out.shape[3]), lse.new_empty(*shape, 1)
+    if problem.active is not None and not problem.active.any():
+        return
+    q = problem.ordered_queries()
+    targets = [out, lse[..., None], *([] if problem.shares is None else [problem.shares[..., None]])]
+    results = [x.new_empty(problem.blocks.shape[:3].numel(), problem.block_size[0], x.shape[3]) for x in targets]
     mask, is_plain = problem.mask, q.is_cpu and not problem.precision.quantizes and q.shape[3] == out.shape[3]
     fused = is_plain and not mask.depends_on_query and mask.floor is None
     softmax = functools.partial(_fused_softmax, scale=problem.scale) if fused else _softmax
     for part in _row_groups(problem, q, fused):
-        rows, log_totals = (
-            softmax(part) if problem.slope is None else _with_slope(problem, problem.slope, part, softmax)
-        )
-        outs[part.rows], lses[part.rows] = rows.to(out.dtype), log_totals.to(lse.dtype)
-    for target, rows in ((out, outs), (lse[..., None], lses)):
+        for result, rows in zip(
+            results, _with_summaries(problem, part, softmax) if problem.summaries else softmax(part)
+        ):
+            result[part.rows] = rows.to(result.dtype)
+    for target, rows, order in zip(targets, results, (problem.q_order, problem.q_order, None)):
         rows = rows.view(*q.shape[:2], -1, rows.shape[2])[:, :, : q.shape[2]]
-        target.copy_(rows if problem.q_order is None else to_tokens(rows, problem.q_order, out.shape[2]))
-    attend_exact_rows(problem, out, lse)
+        rows = rows if order is None else to_tokens(rows, order, out.shape[2])
+        target.copy_(rows if problem.active is None else rows.where(problem.active[..., None, None], target))
 
 
 def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: Tensor) -> list[Tensor]:
-    """Gradients of q, k and v, then of the summary keys and values if there are any. Every row is in order."""
+    """Gradients of q, k and v through the kept blocks. Every row is in order."""
     block_q, block_k = problem.block_size
     d_rows = _as_blocks(d_out, block_q).flatten(0, 2)
     deltas = (d_rows * _as_blocks(out, block_q).flatten(0, 2)).sum(2, keepdim=True)
     deltas -= _as_blocks(d_lse[..., None], block_q).flatten(0, 2)
     lses = _as_blocks(lse.where(lse != -torch.inf, torch.inf)[..., None], block_q, torch.inf).flatten(0, 2)
 
-    summaries = problem.summaries or (None, None)
     dq = torch.zeros_like(_as_blocks(problem.q, block_q), memory_format=torch.contiguous_format)
-    dk, dv = (_table(x, s, block_k).contiguous().zero_() for x, s in zip((problem.k, problem.v), summaries))
+    dk, dv = (_table(x, None, block_k).contiguous().zero_() for x in (problem.k, problem.v))
     for part in _row_groups(problem, problem.q):
         p = exp_(part.logits.sub_(lses[part.rows]))
         ds = (d_rows[part.rows] @ part.v.mT).sub_(deltas[part.rows]).mul_(p).mul_(problem.scale)
         dq.flatten(0, 2)[part.rows] = ds @ part.k
         for table, update in ((dk, ds.mT @ part.q), (dv, p.mT @ d_rows[part.rows])):
             table.flatten(0, 2).index_add_(0, part.entries.flatten(), update.view(-1, block_k, update.shape[2]))
-
-    n_k = problem.k.shape[2]
-    dk, dv = dk.flatten(2, 3), dv.flatten(2, 3)
-    gradients = [dq.flatten(2, 3)[:, :, : problem.q.shape[2]], dk[:, :, :n_k], dv[:, :, :n_k]]
-    if problem.summaries:
-        gradients += [x.narrow(2, cdiv(n_k, block_k) * block_k, n_k // problem.summary_tokens) for x in (dk, dv)]
-    return gradients
+    return [d.flatten(2, 3)[:, :, : x.shape[2]] for d, x in zip((dq, dk, dv), (problem.q, problem.k, problem.v))]
 
 
 def mark_index(index: Tensor, counts: Tensor | None, states: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...primitives.reference import sample_table
+from ...primitives.reference import sample_rows
 from ...spec.problem import Problem
 
 
@@ -20,10 +20,10 @@ def round_queries(q: Tensor) -> Tensor:
 def round_keys(problem: Problem, table: Tensor) -> tuple[Tensor, Tensor]:
     """Round a table (batch, key heads, blocks, size, dim) of keys about their centre, which comes back flat."""
     batch, heads, length, _ = problem.k.shape
-    real = problem.mask.real_keys(heads)
-    centre = sample_table(problem.k, real, with_covariance=False)[:, :, -2:-1].to(table.dtype)
+    real = problem.real_keys
+    centre = sample_rows(problem.k, real)[2].to(table.dtype)
     used = (table.new_ones((), dtype=torch.bool) if real is None else real).expand(batch, heads, length)
     used = F.pad(used, (0, -length % table.shape[3]))
-    used = F.pad(used, (0, length // problem.summary_tokens if problem.summaries else 0), value=True)
+    used = F.pad(used, (0, problem.summaries.k.shape[2] if problem.summaries else 0), value=True)
     used = F.pad(used, (0, table.shape[2:4].numel() - used.shape[2])).view(*table.shape[:4], 1)
     return _rounded((table - centre[:, :, None]).where(used, 0), (3, 4)), centre.flatten(0, 2)

@@ -6,11 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...primitives.launch import Kernel
-from ...primitives.sample import scatter, table_of
+from ...primitives.sample import scatter
 from ...primitives.tiles import finite, flagged, load_rows, place, scratch_dtype, strided
 from ...spec import planning
 from ...spec.pattern import cdiv, padded
-from ...spec.planning import Description, Statistics
+from ...spec.planning import Description
+from .statistics import locality, sample_statistics, table_of
 
 COLUMNS = tl.constexpr(16)  # of a basis while it is sought: the least that a product takes, and the most directions
 SUBSPACE_ROUNDS = tl.constexpr(planning.SUBSPACE_ROUNDS)
@@ -98,8 +99,8 @@ def _positions(tokens, axes, start, frames, height, width):
 @Kernel
 @triton.jit(do_not_specialize=["heads", "length", "start", "frames", "height", "width"])
 def sparse_attn_features(
-    q, k, real_keys, bases, offsets, variances, features, order, heads, length, start, frames, height, width,
-    grid_variance, DIM: tl.constexpr, WIDTH: tl.constexpr, DIRECTIONS: tl.constexpr, TILE: tl.constexpr,
+    q, k, real_keys, bases, offsets, variances, weights, features, order, heads, length, start, frames, height,
+    width, grid_variance, DIM: tl.constexpr, WIDTH: tl.constexpr, DIRECTIONS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     FEATURES: tl.constexpr = 2 * DIRECTIONS
     tile, b, h = place(tl.cdiv(length, TILE), heads)
@@ -115,8 +116,9 @@ def sparse_attn_features(
     if q is not None:
         y = tl.dot(load_rows(q, b, h, tokens, inside, dims, DIM), tl.load(basis + WIDTH * FEATURES), y)
         used |= columns[None, :] >= DIRECTIONS
-    if variances is not None:  # the position weighs as much as all the directions together
+    if variances is not None:
         weight = tl.sqrt((tl.load(variances + 2 * head) + tl.load(variances + 2 * head + 1)) / grid_variance)
+        weight *= tl.load(weights + head)
         axes = columns - (FEATURES - 3)
         y = tl.where(axes[None, :] >= 0, weight * _positions(tokens, axes, start, frames, height, width), y)
     slots = head * length + tokens
@@ -124,11 +126,10 @@ def sparse_attn_features(
     tl.store(order + slots, tokens, mask=inside)
 
 
-def describe_tokens(
-    q: Tensor, k: Tensor, statistics: Statistics, real: Tensor | None, description: Description, order: Tensor
-) -> Tensor:
+def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, description: Description, order: Tensor) -> Tensor:
     """Features (batch, key heads, tokens, 2 x directions). The front of `order` gets the tokens as they come."""
-    (batch, heads, n_k, dim), (roles, directions, grid, start) = k.shape, description
+    (batch, heads, n_k, dim), (roles, directions, grid, start) = k.shape, description[:4]
+    statistics = sample_statistics(q, k, real)
     group, width = q.shape[1] // heads, padded(dim)
     bases = k.new_empty(batch, heads, 2, width, 2 * directions)
     offsets = k.new_empty(batch, heads, 2 * directions, dtype=torch.float32)
@@ -137,11 +138,13 @@ def describe_tokens(
         statistics, offsets.new_empty(batch, heads, 2, width, COLUMNS.value), bases, offsets, variances, group, width,
         directions, TILE=min(width, 4096 // width), num_stages=2,
     )  # fmt: skip
+    q = q[:, ::group] if group > 1 else q
+    weights = planning.position_weight(locality(q, k, real, description)) if grid else None
     length, grid = n_k if "k" in roles else q.shape[2], grid or (1, 1, 1)
     features = k.new_empty(batch, heads, length, 2 * directions, dtype=scratch_dtype(k))
     sparse_attn_features[batch * heads * cdiv(length, 64)](
-        strided(q[:, ::group] if group > 1 else q) if "q" in roles else None, strided(k) if "k" in roles else None,
-        strided(real), bases, offsets, variances, features, order, heads, length, start, *grid,
+        strided(q) if "q" in roles else None, strided(k) if "k" in roles else None, strided(real), bases, offsets,
+        variances, weights, features, order, heads, length, start, *grid,
         planning.grid_variance(grid), dim, width, directions, TILE=64,
     )  # fmt: skip
     return features

@@ -1,52 +1,28 @@
-"""Measures, on a few exactly computed rows, the error that each density would leave.
-
-A summary key weighs each of its values by the exponential of their mean logit. So one pass can store what
-every block would lose by being summarised, and the error of any pattern is then a sum over its dropped blocks.
-"""
+"""Measures, on a few exactly computed rows, the error that each density would leave, and takes the lowest good one."""
 
 import math
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...attention.lists import SUMMARY_TOKENS
-from ...attention.portable.forward import add_slope
+from ...primitives.clusters import cluster_of, first_summary, load_table
 from ...primitives.launch import Kernel
-from ...primitives.tiles import (
-    LOG2E,
-    NO_MAXIMUM,
-    apply_mask,
-    load_rows,
-    mask_arguments,
-    online_softmax,
-    place,
-    scratch_dtype,
-    strided,
-    tokens_in,
-)
+from ...primitives.tiles import LOG2E, address, place, strided, tokens_in
 from ...spec import planning
-from ...spec.pattern import cdiv
-from ...spec.planning import Ranking
+from ...spec.planning import Aim, Budget, Choice, Priorities, Ranking, Summarised
 from ...spec.problem import Problem
+from .errors import counted_probes, new_probed, store_exact, variations
+from .exact import attend_rows, folded, merged, new_block_sums, probe_slots, probes_of
+from .priorities import ODD_PRIORITY, PRIORITIES, SPAN, budgets, count_priorities
 from .rank import RANKS, fine_ranks, thresholds
 
-PROBES = tl.constexpr(planning.PROBES)
 LEVELS = tl.constexpr(planning.LEVELS)
 LEVEL_STEP = tl.constexpr(math.log2(planning.LOWEST_DENSITY) / (planning.LEVELS - 1))
-CAUTION = tl.constexpr(planning.CAUTION)
-LEAST_WEIGHT = tl.constexpr(planning.LEAST_WEIGHT)
-
-
-@triton.jit
-def _folded(x, probes, FOLD: tl.constexpr):
-    """Adds every FOLD channels into one. The signs differ between probes, so that over them the cross terms cancel."""
-    if FOLD > 1:
-        bits = probes[:, None] & tl.arange(0, FOLD)[None, :]
-        signs = 1.0 - 2 * ((bits ^ bits >> 1) & 1)
-        x = tl.sum(x.reshape(x.shape[0], FOLD, x.shape[1] // FOLD) * signs[:, :, None], 1)
-    return x
+CAUTION, NEARLY_ALL = tl.constexpr(planning.CAUTION), tl.constexpr(planning.NEARLY_ALL)
+LEAST_WEIGHT, NOISE = tl.constexpr(planning.LEAST_WEIGHT), tl.constexpr(planning.NOISE)
+SURE_SHARE, ROUNDING_SHARE = tl.constexpr(planning.SURE_SHARE), tl.constexpr(planning.ROUNDING_SHARE)
+FEWEST_PROBES, RECORD = tl.constexpr(planning.FEWEST_PROBES), tl.constexpr(planning.RECORD)
 
 
 @triton.jit
@@ -54,142 +30,149 @@ def _share(level):
     return tl.exp2((LEVELS - 1 - level) * LEVEL_STEP)
 
 
-@Kernel
-@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "shard_size"])
-def sparse_attn_probe_blocks(
-    q, q_order, k, v, slope, mask, probe_slots, losses, loss_weights, sums, sum_weights, scale, heads, group, n_q, n_k,
-    shard_size, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    BLOCK_K: tl.constexpr, ROWS: tl.constexpr, FOLD: tl.constexpr,
-):  # fmt: skip
-    """Each `*_weights` entry is a total weight, and the base-2 logit that it and its vector are relative to."""
-    blocks = tl.cdiv(n_k, BLOCK_K)
-    shards = tl.cdiv(blocks, shard_size)
-    part, b, h = place(shards * (PROBES // ROWS), heads)
-    shard, probes = part // (PROBES // ROWS), part % (PROBES // ROWS) * ROWS + tl.arange(0, ROWS)
-    records = (b * heads + h) * PROBES + probes
-    rows, dims, value_dims = tl.load(probe_slots + records), tl.arange(0, WIDTH), tl.arange(0, VALUE_WIDTH)
-    tokens, folded_dims = tokens_in(q_order, b, h // group, rows, n_q), tl.arange(0, VALUE_WIDTH // FOLD)[None, :]
-    queries = load_rows(q, b, h, tokens, None, dims, DIM)
+@triton.jit
+def _dropped(ranks, log_weights, limits, row, columns, count):
+    """Bool (levels, columns), and the columns' log weights."""
+    rank = tl.load(ranks + columns, mask=columns < count, other=0)
+    log_weight = tl.load(log_weights + columns, mask=columns < count, other=-float("inf")).to(tl.float32)
+    fine = tl.where((rank > 0) & (log_weight > -float("inf")), fine_ranks(rank, row, columns), float("inf"))
+    return fine[None, :] < limits[:, None], log_weight
 
-    top, total = tl.full([ROWS], NO_MAXIMUM, tl.float32), tl.zeros([ROWS], tl.float32)
-    unit, acc = total + scale * LOG2E, tl.zeros([ROWS, VALUE_WIDTH], tl.float32)
-    loss, lost_weight = acc, total
-    TOKENS: tl.constexpr = min(BLOCK_K, SUMMARY_TOKENS)
-    SPLIT: tl.constexpr = BLOCK_K // TOKENS
-    if slope is not None:
-        tilt = add_slope(acc, q, slope, b, h, h // group, tokens, 1.0, value_dims, DIM, VALUE_DIM, min(WIDTH, 128))
-        tilt = _folded(tilt, probes, FOLD) * TOKENS
-    for tile in range(shard * shard_size * SPLIT, tl.minimum((shard + 1) * shard_size, blocks) * SPLIT):
-        columns = tile * TOKENS + tl.arange(0, TOKENS)
-        s = tl.dot(queries, load_rows(k, b, h // group, columns, columns < n_k, dims, DIM).T)
-        s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale)
-        p, decay, top, total = online_softmax(s, top, total, unit)
-        stand_in = tl.exp2(tl.sum(s, 1) * (unit / TOKENS) - top)[:, None]
-        values, gap = load_rows(v, b, h // group, columns, columns < n_k, value_dims, VALUE_DIM), p - stand_in
-        acc = tl.dot(p.to(values.dtype), values, acc * decay[:, None])
-        block = tile // SPLIT
-        if SPLIT == 1:
-            lost, lost_weight = tl.dot(gap.to(values.dtype), values), tl.sum(gap, 1)
-        else:
-            decay = tl.where(tile == block * SPLIT, 0, decay)  # a new block starts its own loss
-            loss = tl.dot(gap.to(values.dtype), values, loss * decay[:, None])
-            lost, lost_weight = loss, lost_weight * decay + tl.sum(gap, 1)
-        lost = _folded(lost, probes, FOLD)
-        if slope is not None:
-            lost -= stand_in * tilt
-        record, complete = records * blocks + block, tile + 1 == (block + 1) * SPLIT
-        tl.store(losses + record[:, None] * folded_dims.shape[1] + folded_dims, lost, mask=complete)
-        tl.store(loss_weights + 2 * record, lost_weight, mask=complete)
-        tl.store(loss_weights + 2 * record + 1, top, mask=complete)
-    record = records * shards + shard
-    tl.store(sums + record[:, None] * folded_dims.shape[1] + folded_dims, _folded(acc, probes, FOLD))
-    tl.store(sum_weights + 2 * record, total)
-    tl.store(sum_weights + 2 * record + 1, top)
+
+@Kernel
+@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "shards"])
+def sparse_attn_probe(
+    q, q_order, ranking, probes, parts, rounded_parts, block_sums, summaries, value_means, probed, roundings, scale,
+    heads, group, n_q, n_k, shards, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
+    """One probe, at every level: what its dropped blocks would have added, against what their summaries add."""
+    TYPE: tl.constexpr = block_sums.outputs.dtype.element_ty
+    RUNS: tl.constexpr = max(1, BLOCK_K // RECORD)  # in a block
+    probe, b, h = place(probes.count, heads)
+    record, head, levels = tl.program_id(0).to(tl.int64), b * heads + h, tl.arange(0, LEVELS)
+    dims, value_dims, channels = tl.arange(0, WIDTH), tl.arange(0, VALUE_WIDTH), tl.arange(0, VALUE_WIDTH // FOLD)
+    exact, log_sum, norm = merged(parts, record, shards, VALUE_WIDTH)
+    mean = tl.load(value_means + head // group * VALUE_DIM + value_dims, mask=value_dims < VALUE_DIM, other=0.0)
+    centred, spread = store_exact(probed, record, exact, mean, norm, log_sum)
+    if rounded_parts is not None:
+        gap = merged(rounded_parts, record, shards, VALUE_WIDTH)[0] - exact
+        tl.store(roundings + record, tl.sum(gap * gap, 0))
+
+    slot, blocks = probe_slots(probes, b, h, probe, n_q), tl.cdiv(n_k, BLOCK_K)
+    row, first = slot // BLOCK_Q, first_summary(head, cluster_of(slot, n_q), n_q, blocks)
+    ranks, log_weights = ranking.ranks + (head * tl.cdiv(n_q, BLOCK_Q) + row) * blocks, summaries.log_weights + first
+    limits, runs = thresholds(ranking.histogram + head * RANKS, _share(levels)), tl.cdiv(n_k, BLOCK_K // RUNS)
+    lost, lost_weights = tl.zeros([LEVELS, VALUE_WIDTH // FOLD], tl.float32), tl.zeros([LEVELS, CHUNK], tl.float32)
+    for start in range(0, runs, CHUNK):
+        run = start + tl.arange(0, CHUNK)
+        sums = record * runs + tl.minimum(run, runs - 1)
+        dropped = _dropped(ranks, log_weights, limits, row, run // RUNS, blocks)[0]
+        factors = tl.where(dropped, tl.exp2(tl.load(block_sums.weights + 2 * sums + 1) - log_sum)[None, :], 0).to(TYPE)
+        lost = tl.dot(
+            factors, tl.load(block_sums.outputs + sums[:, None] * channels.shape[0] + channels[None, :]), lost
+        )
+        lost_weights += factors * tl.load(block_sums.weights + 2 * sums)[None, :]
+
+    token = tokens_in(q_order, b, h // group, slot, n_q)
+    query = tl.load(address(q, b, h, token) + dims * q.dim, mask=dims < DIM, other=0.0)
+    queries = tl.broadcast_to(query[None, :], LEVELS, WIDTH)
+    added, added_weights = tl.zeros([LEVELS, VALUE_WIDTH], tl.float32), tl.zeros([LEVELS, CHUNK], tl.float32)
+    for start in range(0, blocks, CHUNK):
+        columns = start + tl.arange(0, CHUNK)
+        dropped, log_weight = _dropped(ranks, log_weights, limits, row, columns, blocks)
+        s = tl.dot(queries, load_table(summaries.k, first + columns, dims, DIM).T) * (scale * LOG2E)
+        p = tl.where(dropped, tl.exp2(s + (log_weight - log_sum)[None, :]), 0).to(TYPE)
+        added = tl.dot(p, load_table(summaries.v, first + columns, value_dims, VALUE_DIM).to(TYPE), added)
+        added_weights += p
+    tilt = -mean
+    if summaries.slope is not None:
+        for start in tl.range(0, DIM, 32, num_stages=1):
+            part = start + tl.arange(0, 32)
+            left = tl.load(address(q, b, h, token) + part * q.dim, mask=part < DIM, other=0.0).to(tl.float32)
+            right = load_table(summaries.slope, head // group * DIM + tl.minimum(part, DIM - 1), value_dims, VALUE_DIM)
+            tilt += tl.sum(left[:, None] * right, 0)
+
+    added_weight = tl.sum(added_weights, 1)
+    gained = added_weight - tl.sum(lost_weights, 1)
+    change = added + added_weight[:, None] * tilt[None, :] - gained[:, None] * centred[None, :]
+    change, weight = folded(change, levels * 0 + probe, FOLD) - lost, tl.maximum(1 + gained, LEAST_WEIGHT)
+    error = (tl.sum(change * change, 1) - NOISE * NOISE * tl.sum(exact * exact, 0)) / (weight * weight)
+    error += tl.where(1 + gained < LEAST_WEIGHT, spread, 0)
+    tl.store(probed.errors + record * LEVELS + levels, error)
+    tl.store(probed.lse_errors + record * LEVELS + levels, tl.log(weight) * tl.log(weight))
 
 
 @triton.jit
-def _load_records(vectors, weights, first, start, count, dims, COUNT: tl.constexpr):
-    i = start + tl.arange(0, COUNT)
-    rows = tl.load(vectors + (first + i)[:, None] * dims.shape[0] + dims[None, :], (i < count)[:, None], 0.0)
-    pair = weights + 2 * (first + i)
-    return rows, tl.load(pair, i < count, 0.0), tl.load(pair + 1, i < count, NO_MAXIMUM)
+def _bound(errors, variation):
+    """The squared relative error of each column, with CAUTION standard errors of that ratio."""
+    total = tl.sum(variation, 0) + 1e-30
+    ratio = tl.sum(errors, 0) / total
+    residuals = (errors - variation[:, None] * ratio[None, :]) / total
+    return ratio + CAUTION * tl.sqrt(tl.sum(residuals * residuals, 0))
 
 
-@Kernel
-@triton.jit(do_not_specialize=["heads", "n_q", "blocks", "shards"])
-def sparse_attn_probe_errors(
-    ranks, histogram, probe_slots, losses, loss_weights, sums, sum_weights, errors, norms, heads, n_q, blocks, shards,
-    WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, CHUNK: tl.constexpr,
-):  # fmt: skip
-    _, b, h = place(PROBES, heads)
-    record, dims = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
-    top, total, exact = tl.full([], NO_MAXIMUM, tl.float32), 0.0, tl.zeros([WIDTH], tl.float32)
-    for start in range(0, shards, CHUNK // 4):
-        parts, weights, tops = _load_records(sums, sum_weights, record * shards, start, shards, dims, CHUNK // 4)
-        new_top = tl.maximum(top, tl.max(tops, 0))
-        decay, factors = tl.exp2(top - new_top), tl.exp2(tops - new_top)
-        exact = exact * decay + tl.sum(parts * factors[:, None], 0)
-        top, total = new_top, total * decay + tl.sum(weights * factors, 0)
-    inverse = tl.where(total == 0, 0, 1 / total)
-    exact *= inverse
-
+@triton.jit
+def _lowest_share(bounds, limit):
+    """From which on the bound is within `limit`. Between two levels it is taken to be linear, which errs high."""
     levels = tl.arange(0, LEVELS)
-    limits = thresholds(histogram + (b * heads + h) * RANKS, _share(levels))
-    row = tl.load(probe_slots + record) // BLOCK_Q
-    ranks += ((b * heads + h) * tl.cdiv(n_q, BLOCK_Q) + row) * blocks
-    loss, lost_weight = tl.zeros([LEVELS, WIDTH], tl.float32), tl.zeros([LEVELS], tl.float32)
-    for start in range(0, blocks, CHUNK):
-        block_losses, block_weights, block_tops = _load_records(
-            losses, loss_weights, record * blocks, start, blocks, dims, CHUNK
-        )
-        columns = start + tl.arange(0, CHUNK)
-        rank = tl.load(ranks + columns, mask=columns < blocks, other=0)
-        dropped = (rank > 0)[None, :] & (fine_ranks(rank, row, columns)[None, :] < limits[:, None])
-        dropped_share = tl.where(dropped, (tl.exp2(block_tops - top) * inverse)[None, :], 0).to(block_losses.dtype)
-        loss = tl.dot(dropped_share, block_losses, loss)
-        lost_weight += tl.sum(dropped_share * block_weights[None, :], 1)
-    error = (exact[None, :] * lost_weight[:, None] - loss) / tl.maximum(1 - lost_weight, LEAST_WEIGHT)[:, None]
-    error = tl.where(lost_weight[:, None] > 1 - LEAST_WEIGHT, exact[None, :], error)
-    tl.store(errors + record * LEVELS + levels, tl.sum(error * error, 1))
-    tl.store(norms + record, tl.sum(exact * exact, 0))
+    level = tl.minimum(tl.max(tl.where(bounds <= limit, 0, levels + 1), 0), LEVELS - 1)
+    over, under = tl.sum(tl.where(levels == level - 1, bounds, 0), 0), tl.sum(tl.where(levels == level, bounds, 0), 0)
+    spare = (limit - under) / (over - under)
+    spare = tl.where((level > 0) & (spare > 0) & (spare < 1), spare, 0)
+    share = _share(level) - spare * (_share(level) - _share(level - 1))
+    return tl.where(share < NEARLY_ALL, share, 1.0)
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads"])
-def sparse_attn_choose(errors, norms, chosen, target, heads):
-    _, b, h = place(1, heads)
-    records, levels = (b * heads + h) * PROBES + tl.arange(0, PROBES), tl.arange(0, LEVELS)
-    squares = tl.load(errors + records[:, None] * LEVELS + levels[None, :]) / (
-        tl.sum(tl.load(norms + records), 0) + 1e-30
+@triton.jit(do_not_specialize=["heads", "segments", "n_q", "fixed", "base", "capacity"])
+def sparse_attn_choose(probed, roundings, probes, of_probes, priorities, target, shares, native, heads, segments, n_q,
+                       fixed, base, capacity, WIDTH: tl.constexpr, READS_LSE: tl.constexpr):  # fmt: skip
+    segment, b, h = place(segments, heads)
+    head, spans, i = b * heads + h, tl.cdiv(n_q, SPAN), tl.arange(0, probes.count)
+    records, level = head * probes.count + i, tl.arange(0, PRIORITIES)
+    counted = counted_probes(probed, of_probes, b, h, records, segment)
+    counts = count_priorities(priorities.counts + head * spans * PRIORITIES, spans, 0)[0]
+    fits = tl.sum(counts, 0) - tl.cumsum(counts, 0) + counts <= SURE_SHARE * budgets(fixed, base, capacity)
+    sure = tl.min(tl.where(fits & (level >= ODD_PRIORITY), level, PRIORITIES - 1), 0)
+    counted &= tl.load(priorities.levels + head * spans * SPAN + probe_slots(probes, b, h, i, n_q)) < sure
+    variation, count = variations(probed, records, counted, WIDTH)
+
+    table, limit = records[:, None] * LEVELS + tl.arange(0, LEVELS)[None, :], tl.load(target) * tl.load(target)
+    errors = tl.load(probed.errors + table, counted[:, None], 0.0)
+    errors = tl.where(errors < 0, 0, errors)
+    if READS_LSE:
+        errors += tl.load(probed.lse_errors + table, counted[:, None], 0.0) * (tl.sum(variation, 0) + 1e-30) / count
+    if roundings is not None:
+        rounding = tl.load(roundings + records, counted, 0.0)[:, None]
+        is_native = ~(tl.sum(_bound(rounding, variation), 0) <= ROUNDING_SHARE * ROUNDING_SHARE * limit)
+        errors += tl.where(is_native, 0, rounding)
+        tl.store(native + tl.program_id(0), is_native)
+    tl.store(
+        shares + tl.program_id(0), tl.where(count < FEWEST_PROBES, 1.0, _lowest_share(_bound(errors, variation), limit))
     )
-    deviations = squares - tl.sum(squares, 0)[None, :] / PROBES
-    bound = tl.sqrt(tl.sum(squares, 0) + CAUTION * tl.sqrt(tl.sum(deviations * deviations, 0)))
-    level = tl.minimum(tl.max(tl.where(bound <= target, 0, levels + 1), 0), LEVELS - 1)
-    tl.store(chosen + tl.program_id(0), _share(level))
 
 
-def choose_share(problem: Problem, ranking: Ranking, probes: Tensor, target: float) -> Tensor:
-    (batch, heads, n_q, _), n_k, (block_q, block_k) = problem.q.shape, problem.k.shape[2], problem.block_size
-    sizes, blocks, records = problem.head_sizes, ranking.ranks.shape[3], probes.numel()
-    shard_size, fold = planning.shard_size(n_k, block_k), planning.fold(block_k, sizes[3])
-    shards, width = cdiv(blocks, shard_size), sizes[3] // fold
-
-    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return problem.q.new_empty(shape, dtype=dtype)
-
-    losses = empty(records, blocks, width, dtype=scratch_dtype(problem.q))
-    found = (probes, losses, empty(records, blocks, 2), empty(records, shards, width), empty(records, shards, 2))
-    rows, stages = (32, 1) if max(sizes) > 128 else (64, 3 if max(sizes) <= 64 or problem.is_narrow else 2)
-    sparse_attn_probe_blocks[records // rows * shards](
-        *map(strided, (problem.q, problem.q_order, problem.k, problem.v, problem.slope)), mask_arguments(problem.mask),
-        *found, problem.scale, heads, problem.group, n_q, n_k, shard_size, *sizes, block_k, rows, fold,
-        num_stages=stages,
+def choose(
+    problem: Problem, summarised: Summarised, ranking: Ranking, odd: Priorities, aim: Aim, budget: Budget
+) -> Choice:
+    (batch, heads, n_q, _), sizes, q = problem.q.shape, problem.head_sizes, problem.q
+    probes = probes_of(aim, planning.CHOOSING)
+    block_sums, probed = new_block_sums(problem, probes), new_probed(q, probes, planning.LEVELS, sizes[3])
+    parts = attend_rows(problem, summarised, probes, block_sums=block_sums)
+    shares = q.new_empty(batch, heads, aim.segment_count, dtype=torch.float32)
+    rounded_parts = roundings = native = None
+    if problem.precision.quantizes:
+        rounded_parts = attend_rows(problem, summarised, probes, rounded=True)
+        roundings, native = torch.empty_like(probed.spreads), torch.empty_like(shares, dtype=torch.bool)
+    sparse_attn_probe[len(parts.outputs)](
+        strided(q), strided(problem.q_order), ranking, probes, parts, rounded_parts, block_sums,
+        summarised.summaries, summarised.clusters.value_means, probed, roundings, problem.scale, heads, problem.group,
+        n_q, problem.k.shape[2], parts.outputs.shape[1], *sizes, *problem.block_size,
+        planning.fold(problem.block_size[1], sizes[3]), CHUNK=32 if max(sizes) > 128 else 64, num_warps=2, num_stages=2,
     )  # fmt: skip
-    errors, norms, chosen = empty(records, planning.LEVELS), empty(records), empty(batch, heads)
-    chunk, warps, stages = (128, 2, 2) if width <= 32 else (64, 1, 3) if width == 64 else (64, 4, 2)
-    sparse_attn_probe_errors[records](
-        *ranking, *found, errors, norms, heads, n_q, blocks, shards, width, block_q, chunk, num_warps=warps,
-        num_stages=stages,
+    sparse_attn_choose[shares.numel()](
+        probed, roundings, probes, strided(aim.segments.of_probes) if aim.segments else None, odd,
+        aim.target, shares, native, heads, aim.segment_count, n_q, *budget, sizes[3], aim.reads_lse, num_warps=8,
     )  # fmt: skip
-    sparse_attn_choose[batch * heads](errors, norms, chosen, target, heads)
-    return chosen
+    return Choice(shares, None if native is None else native.any(2))

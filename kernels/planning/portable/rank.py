@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...attention.lists import PARTIAL, SKIP, SUMMARY
+from ...attention.lists import PARTIAL, SKIP, SUMMARY, WHOLE
+from ...primitives.clusters import cluster_of, first_summary
 from ...primitives.launch import Kernel
 from ...primitives.sample import scatter
 from ...primitives.tiles import (
@@ -21,6 +22,7 @@ from ...primitives.tiles import (
 from ...spec import planning
 from ...spec.pattern import cdiv
 from ...spec.planning import Pins, Pooled, Ranking
+from ...spec.problem import Problem
 
 RANKS = tl.constexpr(planning.RANKS)
 RANK_SHIFT, RANK_OFFSET = tl.constexpr(planning.RANK_SHIFT), tl.constexpr(planning.RANK_OFFSET)
@@ -108,40 +110,63 @@ def fine_ranks(ranks, row, columns):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "rows", "columns"])
-def sparse_attn_keep(ranks, histogram, states, shares, heads, rows, columns, CHUNK: tl.constexpr):
-    row, b, h = place(rows, heads)
-    share = tl.load(address(shares, b, h, tl.arange(0, 1)))
-    threshold = tl.sum(thresholds(histogram + (b * heads + h) * RANKS, share), 0)
-    ranks += tl.program_id(0).to(tl.int64) * columns
+@triton.jit(do_not_specialize=["heads", "n_q", "columns"])
+def sparse_attn_keep(ranking, shares, states, log_weights, bits, blocks, heads, n_q, columns, BLOCK_Q: tl.constexpr,
+                     CHUNK: tl.constexpr):  # fmt: skip
+    """With a `ranking` it writes the `bits`, which say what is dropped. Without one it reads them."""
+    row, b, h = place(tl.cdiv(n_q, BLOCK_Q), heads)
+    log_weights += first_summary(b * heads + h, cluster_of(row * BLOCK_Q, n_q), n_q, columns)
+    first, bits = tl.program_id(0).to(tl.int64) * columns, bits + tl.program_id(0).to(tl.int64) * tl.cdiv(columns, 8)
+    if ranking is not None:
+        share = tl.load(address(shares, b, h, row + tl.arange(0, 1)))
+        threshold = tl.sum(thresholds(ranking.histogram + (b * heads + h) * RANKS, share), 0)
     for start in range(0, columns, CHUNK):
-        column = start + tl.arange(0, CHUNK)
-        rank = tl.load(ranks + column, mask=column < columns, other=0)
+        column, byte = start + tl.arange(0, CHUNK), start // 8 + tl.arange(0, CHUNK // 8)
         state = tl.load(address(states, b, h, row) + column * states.dim, mask=column < columns, other=SKIP)
-        dropped = (rank > 0) & (fine_ranks(rank, row, column) < threshold)
-        tl.store(ranks + column, tl.where(dropped, SUMMARY, state), mask=column < columns)
+        dropped = (state == WHOLE) & (tl.load(log_weights + column, mask=column < columns, other=0.0) > -float("inf"))
+        if ranking is None:
+            dropped &= (
+                tl.load(bits + column // 8, mask=column < columns, other=0).to(tl.int32) >> (column & 7)
+            ) & 1 != 0
+        else:
+            rank = tl.load(ranking.ranks + first + column, mask=column < columns, other=0)
+            dropped &= fine_ranks(rank, row, column) < threshold
+            packed = tl.sum((dropped.to(tl.int32) << (column & 7)).reshape(CHUNK // 8, 8), 1)
+            tl.store(bits + byte, packed, mask=byte * 8 < columns)
+        tl.store(blocks + first + column, tl.where(dropped, SUMMARY, state), mask=column < columns)
 
 
-def rank_blocks(
-    query_means: Tensor, keys: Pooled, states: Tensor, pins: Pins, scale: float, block_size: tuple[int, int]
-) -> Ranking:
+def rank_blocks(problem: Problem, query_means: Tensor, keys: Pooled, states: Tensor, pins: Pins, sub: int) -> Ranking:
     batch, heads, q_subs, width = query_means.shape
     key_heads, k_subs = keys.means.shape[1:3]
-    per_q, per_k = (size // planning.SUB_BLOCK for size in block_size)
+    per_q, per_k = (size // sub for size in problem.block_size)
     ranks = states.new_empty(batch, heads, cdiv(q_subs, per_q), cdiv(k_subs, per_k))
     histogram = states.new_zeros(batch, heads, planning.RANKS, dtype=torch.int32)
+    pinned = keys.pinned if pins.keys is None else keys.pinned | pins.keys
     sparse_attn_rank[batch * heads * cdiv(q_subs, TILE.value)](
-        *map(strided, (query_means, keys.means, keys.log_masses, keys.log_stakes, states, pins.keys, pins.queries)),
-        ranks, histogram, scale, heads, heads // key_heads, q_subs, k_subs,
+        *map(strided, (query_means, keys.means, keys.log_masses, keys.log_stakes, states, pinned, pins.queries)),
+        ranks, histogram, problem.scale, heads, heads // key_heads, q_subs, k_subs,
         pins.lag, planning.counted_every(ranks) - 1, width, per_q, per_k, states.shape[2] > 1, pins.band,
         KEYS=128 if width <= 64 else 64, num_stages=4 if width <= 64 else 3 if width <= 128 else 1,
     )  # fmt: skip
     return Ranking(ranks, histogram)
 
 
-def keep_best(ranking: Ranking, states: Tensor, shares: Tensor) -> Tensor:
-    ranks = ranking.ranks
-    sparse_attn_keep[ranks.shape[:3].numel()](
-        *ranking, strided(states), strided(shares), *ranks.shape[1:], CHUNK=256, num_warps=1
-    )
-    return ranks
+def keep_best(problem: Problem, states: Tensor, ranking: Ranking, shares: Tensor) -> tuple[Tensor, Tensor]:
+    bits = states.new_empty(*ranking.ranks.shape[:3], cdiv(ranking.ranks.shape[3], 8))
+    return _keep(problem, states, bits, ranking.ranks, ranking, shares), bits
+
+
+def keep_same(problem: Problem, states: Tensor, bits: Tensor) -> Tensor:
+    return _keep(problem, states, bits, states.new_empty(*bits.shape[:3], states.shape[3]), None, None)
+
+
+def _keep(
+    problem: Problem, states: Tensor, bits: Tensor, blocks: Tensor, ranking: Ranking | None, shares: Tensor | None
+) -> Tensor:
+    assert problem.summaries is not None
+    sparse_attn_keep[blocks.shape[:3].numel()](
+        ranking, strided(shares), strided(states), problem.summaries.log_weights, bits, blocks, blocks.shape[1],
+        problem.query_slots, blocks.shape[3], problem.block_size[0], CHUNK=256, num_warps=1,
+    )  # fmt: skip
+    return blocks

@@ -7,34 +7,35 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...primitives.reference import scatter, zero_if_not_finite
-from ...spec.planning import MEMBERS, SUBSPACE_ROUNDS, Description, Statistics, grid_variance
+from ...spec.planning import MEMBERS, SUBSPACE_ROUNDS, Description, grid_variance, position_weight
+from .statistics import locality, sample_statistics
 
 
-def describe_tokens(
-    q: Tensor, k: Tensor, statistics: Statistics, real: Tensor | None, description: Description
-) -> Tensor:
+def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, description: Description) -> Tensor:
     """(batch, key heads, tokens, features). A group's first query head speaks for it."""
     heads, group = k.shape[1], q.shape[1] // k.shape[1]
+    statistics = sample_statistics(q, k, real)
     members, keys = statistics.queries.unflatten(1, (heads, group))[:, :, :MEMBERS], statistics.keys
     sides = []
     if "k" in description.roles:  # softmax ignores the mean key but not the mean query, so the queries are not centred
-        means = members[..., -2:-1, :]
-        sides.append((k, keys, (members[..., :-2, :] + means.mT @ means).mean(2), real))
+        means = members[..., -1:, :]
+        sides.append((k, keys, (members[..., :-1, :] + means.mT @ means).mean(2), real))
     if "q" in description.roles:
-        sides.append((q[:, ::group], members[:, :, 0], keys[..., :-2, :], None))
+        sides.append((q[:, ::group], members[:, :, 0], keys[..., :-1, :], None))
 
     parts, variance = [], keys.new_zeros(())
     for x, table, other, used in sides:
-        basis = _directions(table[..., :-2, :], other, description.directions)
-        part = zero_if_not_finite((x.float() - table[..., -2:-1, :]) @ basis)
+        basis = _directions(table[..., :-1, :], other, description.directions)
+        part = zero_if_not_finite((x.float() - table[..., -1:, :]) @ basis)
         parts.append(part if used is None else part.where(used[..., None], 0))
-        variance = variance + (basis * (table[..., :-2, :] @ basis)).sum((2, 3), keepdim=True)
+        variance = variance + (basis * (table[..., :-1, :] @ basis)).sum((2, 3), keepdim=True)
     features = torch.cat(parts, 3)
     if grid := description.grid:
         axes = (torch.arange(size, device=k.device) - (size - 1) / 2 for size in grid)
         places = torch.stack(torch.meshgrid(*axes, indexing="ij"), 3).flatten(0, 2)
         places = F.pad(places, (0, 0, description.grid_start, k.shape[2] - description.grid_start - math.prod(grid)))
-        features[..., -3:] = zero_if_not_finite(places * (variance / grid_variance(grid)).sqrt())
+        weight = position_weight(locality(q[:, ::group], k, real, description))[..., None, None]
+        features[..., -3:] = zero_if_not_finite(places * weight * (variance / grid_variance(grid)).sqrt())
     return features
 
 

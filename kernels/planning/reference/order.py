@@ -6,15 +6,15 @@ from torch import Tensor
 
 from ...primitives.reference import zero_if_not_finite
 from ...spec.pattern import cdiv
-from ...spec.planning import SPLIT_ROUNDS, SUB_BLOCK, WINDOW, Description, Statistics
+from ...spec.planning import SPLIT_ROUNDS, SUB_BLOCK, WINDOW, Description
 from .features import describe_tokens
 
 
 def content_order(
-    q: Tensor, k: Tensor, statistics: Statistics, real: Tensor | None, classes: Tensor | None, description: Description
+    q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | None, description: Description
 ) -> Tensor:
     """`classes` sorts before content does."""
-    features = describe_tokens(q, k, statistics, real, description)
+    features = describe_tokens(q, k, real, description)
     batch, heads, length, _ = features.shape
     order = torch.arange(length, device=k.device).repeat(batch, heads, 1)
     windows = cdiv(length, WINDOW)

@@ -60,7 +60,7 @@ class SparseCompileAttention(io.ComfyNode):
                 _optional(io.Combo, "preset", options=list(METHODS), default=DEFAULTS.preset),
                 _optional(io.Float, "keep", default=0.0, min=0.0, max=1.0, step=0.005, round=0.001),
                 _optional(io.Boolean, "int8", default=False),
-                _optional(io.Int, "dense_steps", default=Schedule.dense_steps, min=0, max=10000),
+                _optional(io.Int, "dense_steps", default=0, min=0, max=10000),
                 _optional(io.Int, "dense_last_steps", default=Schedule.dense_last_steps, min=0, max=10000),
                 _optional(io.String, "dense_layers", default=""),
             ],
@@ -76,7 +76,7 @@ class SparseCompileAttention(io.ComfyNode):
         preset: str = DEFAULTS.preset,
         keep: float = 0.0,
         int8: bool = False,
-        dense_steps: float = Schedule.dense_steps,
+        dense_steps: float | None = None,
         dense_last_steps: float = Schedule.dense_last_steps,
         dense_layers: str = "",
     ) -> Any:

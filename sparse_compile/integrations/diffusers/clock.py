@@ -182,7 +182,7 @@ def _without_an_end(schedule: Schedule) -> Schedule:
             "does not say how many. Give 'dense_steps' as a count, or run the model inside sparse_compile.Steps.",
             stacklevel=2,
         )
-    return dataclasses.replace(schedule, dense_steps=first, dense_last_steps=0)
+    return dataclasses.replace(schedule, dense_steps=schedule.dense_steps and first, dense_last_steps=0)
 
 
 def _values(timestep: Tensor | None) -> tuple[float, ...]:

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from reference import clustered, head_errors
+from reference import centred_errors, clustered
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparse_compile as sc
@@ -43,14 +43,13 @@ def test_a_call_knows_its_step():
     assert "true error" in str(log)
 
 
-def test_the_true_error_leaves_out_padded_queries():
-    (q, k, v), lengths = clustered(2, 2, 512, 16), (300, 450)
-    mask = (torch.arange(512) < torch.tensor(lengths)[:, None])[:, None, None]
+def test_the_true_error_is_over_every_row_and_relative_to_what_varies():
+    q, k, v = clustered(2, 2, 512, 16)
+    mask = (torch.arange(512) < torch.tensor([300, 450])[:, None])[:, None, None]
     with sc.record(verify=True) as log:
-        got = sc.attention(q, k, v, mask, **SPARSE)
-    want = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
-    wanted = torch.stack([head_errors(a[:, :n], b[:, :n]) for a, b, n in zip(got, want, lengths)])
-    torch.testing.assert_close(log.calls[0].head_error, wanted.float())
+        got = sc.attention(q, k, v + 5, mask, **SPARSE)
+    want = centred_errors(got, torch.nn.functional.scaled_dot_product_attention(q, k, v + 5, mask))
+    torch.testing.assert_close(log.calls[0].head_error, want.float(), rtol=1e-3, atol=0)
 
 
 def test_a_log_may_measure_a_sample(device):
@@ -110,7 +109,7 @@ def test_a_sampling_log_reads_no_tensor_until_it_is_read(causal, monkeypatch):
 
         return run
 
-    for name in ("add", "finish"):
+    for name in ("figures", "finish"):
         monkeypatch.setattr(records.Recorder, name, watched(getattr(records.Recorder, name)))
     with context.observed_by(light := Log.sampling()):
         sc.attention(*clustered(1, 2, 512, 16), is_causal=causal, **SPARSE | {"keep": 1.0})

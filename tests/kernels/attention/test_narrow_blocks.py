@@ -1,17 +1,19 @@
-"""The forward kernels on what only inference uses: key blocks of 32, the slope and exact rows. Patterns are drawn."""
+"""The forward kernels on what only `auto` uses: key blocks of 32, summaries and their slope. Patterns are drawn."""
 
+import math
 import random
 
 import pytest
 import torch
-from reference import EPSILON, assert_close, attention, causal, error, for_query_heads, summarised_attention
+from reference import assert_close, attention, causal, error, with_summaries
 
-from sparse_compile.kernels.planning.reference.pool import summarise
+from sparse_compile.kernels.planning.reference.summarise import summarise
 from sparse_compile.kernels.runtime import dense, dispatch
 from sparse_compile.kernels.spec.masks import Mask
 from sparse_compile.kernels.spec.pattern import SUMMARY, WHOLE, cdiv
 from sparse_compile.kernels.spec.precision import INT8, NATIVE
 from sparse_compile.kernels.spec.problem import Problem
+from sparse_compile.kernels.spec.summaries import by_cluster
 
 BLOCK = (128, 32)
 
@@ -31,9 +33,10 @@ def drawn(path, n_q, n_k, dim, kind="plain", heads=(2, 1), precision=NATIVE, val
     states = mask.block_states(n_q, n_k, BLOCK, path.device).expand(shape)
     dropped = (torch.rand(shape) < torch.rand(*shape[:3], 1) * 1.4 - 0.2).to(path.device) & (states == WHOLE)
     blocks = states.masked_fill(dropped, SUMMARY).contiguous()
-    problem = Problem(q, k, v, dim**-0.5, mask, blocks, BLOCK, summaries=summarise(k, v, 32), precision=precision)
-    if not mask.depends_on_query:
-        problem.slope = path.randn(1, heads[1], dim, v.shape[3]) * 0.02
+    problem = Problem(q, k, v, dim**-0.5, mask, blocks, BLOCK, precision=precision)
+    slope = None if mask.depends_on_query else path.randn(1, heads[1], dim, v.shape[3]) * 0.02
+    problem.summaries = summarise(problem, None, None, None).summaries._replace(slope=slope)
+    problem.shares = torch.full(q.shape[:3], torch.nan, device=path.device)
     return problem, visible
 
 
@@ -43,10 +46,12 @@ def solved(problem):
     return out, lse
 
 
-def expected(problem, visible):
-    return summarised_attention(
-        problem.q, problem.k, problem.v, problem.blocks, BLOCK, visible=visible, slope=problem.slope
-    )
+def expected(problem, visible, part=0):
+    keys, values, log_weights = (by_cluster(x, *problem.q.shape[1:3]) for x in problem.summaries[:3])
+    summaries = keys, values, log_weights.double() * math.log(2)
+    return with_summaries(problem.q, problem.k, problem.v, problem.blocks, BLOCK, summaries, problem.slope, visible)[
+        part
+    ]
 
 
 @pytest.mark.parametrize("kind", ["plain", "causal", "padded", "holes"])
@@ -55,8 +60,9 @@ def test_gathered_blocks_and_the_slope(path, kind, dim):
     lengths = {"interpreter": (260, 530), "cpu": (400, 2200)}.get(path.name, (1500, 4300))
     problem, visible = drawn(path, *lengths, dim, kind)
     assert_close(solved(problem)[0], expected(problem, visible))
+    assert_close(problem.shares, expected(problem, visible, 1), 1e-4)
     if problem.slope is not None:
-        problem.slope, want = None, expected(problem, visible)
+        problem.summaries, want = problem.summaries._replace(slope=None), expected(problem, visible)
         assert error(solved(problem)[0], want) > 0.1, "the slope must matter here, or nothing tested it"
         assert_close(solved(problem)[0], expected(problem, visible))
 
@@ -75,32 +81,21 @@ def test_int8_has_a_scale_for_each_gathered_block(path, kind, dim):
     problem.k *= path.put(torch.rand(cdiv(problem.k.shape[2], 32)) + 0.1).repeat_interleave(32)[
         : problem.k.shape[2], None
     ]
-    problem.summaries = summarise(problem.k, problem.v, 32)
+    problem.summaries = summarise(problem, None, None, None).summaries._replace(slope=problem.slope)
     assert 1e-3 < error(solved(problem)[0], expected(problem, visible)) < 0.02
 
 
-@pytest.mark.parametrize("kind", ["causal", "padded"])
-def test_exact_rows_are_dense_and_the_others_untouched(path, kind):
-    problem, visible = drawn(path, 200, 1100, 64, kind)
-    if kind == "padded":
-        problem.q_order = path.put(torch.randperm(200).int()[None, None])
-    before = solved(problem)
-    slots = path.put(torch.stack([torch.randperm(200)[:70], torch.arange(199, 129, -1)]).int()[None])
-    slots[0, 1, 3:] = -1
-    problem.exact_rows = slots
-    out, lse = solved(problem)
-    want, want_lse = attention(problem.q, problem.k, problem.v, visible, return_lse=True)
-    for head in range(2):
-        tokens = slots[0, head][slots[0, head] >= 0].long()
-        tokens = tokens if kind == "causal" else for_query_heads(problem.q_order, out)[0, head, tokens].long()
-        exact = torch.zeros(200, dtype=torch.bool, device=path.device).index_fill(0, tokens, True)
-        assert_close(out[0, head, exact], want[0, head, exact])
-        assert_close(lse[0, head, exact], want_lse[0, head, exact], EPSILON[torch.float32] * 10)
-        assert torch.equal(out[0, head, ~exact], before[0][0, head, ~exact])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_only_the_active_heads_are_written(path, dim):
+    problem, visible = drawn(path, 300, 530, dim, heads=(3, 1))
+    problem.active = path.put(torch.tensor([[False, True, False]]))
+    out = solved(problem)[0]
+    assert out[:, ::2].isnan().all()
+    assert_close(out[:, 1], expected(problem, visible)[:, 1])
 
 
 def test_the_log_sum_exp_counts_each_summary_32_times(path):
     problem, _ = drawn(path, 130, 512, 64)
     problem.k = problem.k[:, :, ::32].repeat_interleave(32, 2)  # so that a summary loses nothing
-    problem.summaries = summarise(problem.k, problem.v, 32)
+    problem.summaries = summarise(problem, None, None, None).summaries
     assert_close(solved(problem)[1], attention(problem.q, problem.k, problem.v, return_lse=True)[1], 1e-4)

@@ -114,16 +114,26 @@ def strictness(total, sigmas):
 def test_steps_that_weigh_more_aim_lower():
     """The weights are 1, 1/2, 1/3 and 1/4."""
     flow = [1, 0.75, 0.5, 0.25]
-    want = [2 ** (eighths / 8) for eighths in (-11, -5, -2, 0)]
+    want = [(4 * weight) ** -0.25 for weight in (1, 1 / 2, 1 / 3, 1 / 4)]
     assert strictness(4, flow) == strictness(4, torch.tensor([*flow, 0])) == pytest.approx(want)
     assert strictness(4, np.array([1e9, 3, 1, 1 / 3])) == pytest.approx(want)
     assert strictness(5, [*flow, 0.001]) == pytest.approx([*want, 1])
     assert strictness(4, None) == [1] * 4
-    assert strictness(3, [1, 1, 0.5]) == pytest.approx([1, 2 ** (-5 / 8), 1])
+    assert strictness(3, [1, 1, 0.5]) == pytest.approx([1, 2**-0.25, 1])
+
+
+@pytest.mark.parametrize(
+    ("sigmas", "options", "is_dense"),
+    [([1, 0.5], {}, False), (None, {}, True), ([1, 0.5], {"keep": 0.3}, True), ([1, 0.5], {"preset": "sla"}, True)],
+)
+def test_the_first_step_is_dense_unless_it_can_aim_lower(sigmas, options, is_dense):
+    with sc.Steps(2, sigmas=sigmas).step(0), sc.record() as log:
+        sc.attention(*clustered(1, 1, 512, 32), min_tokens=0, **options)
+    assert log.calls[0].sparse != is_dense
 
 
 def test_a_stricter_step_keeps_more(device):
-    tensors, densities = scene(device, 2048), []
+    tensors, densities = device.put(*clustered(1, 1, 2048, 64, clusters=40)), []
     for sigmas in (None, [1, 0.02]):
         with sc.Steps(2, sigmas=sigmas, dense_steps=0).step(0), sc.record() as log:
             sc.attention(*tensors, min_tokens=0, target_error=0.05)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from reference import (
-    assert_as_accurate_as_sdpa,
+    EPSILON,
     assert_close,
     attention,
     causal,
@@ -11,8 +11,8 @@ from reference import (
     error,
     gradients,
     head_errors,
-    run_op,
-    summarised_attention,
+    planned_attention,
+    solved,
 )
 
 import sparse_compile as sc
@@ -20,8 +20,7 @@ from sparse_compile.kernels import ops
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.runtime import chunks, dispatch
 from sparse_compile.kernels.sdpa.decide import settings_text
-from sparse_compile.kernels.spec.masks import Mask
-from sparse_compile.kernels.spec.request import Hints, Request
+from sparse_compile.kernels.spec.request import Hints
 
 
 def recorded(*tensors, **options):
@@ -35,43 +34,40 @@ def recorded(*tensors, **options):
 @pytest.mark.parametrize(
     ("kind", "block_size", "dim"),
     [
+        ("self", (128, 32), 128),
+        ("padded", (128, 32), 64),
+        ("causal", (128, 32), 64),
+        ("cross", (128, 32), 40),
         ("self", (128, 128), 128),
         ("self", (64, 64), 64),
-        ("cross", (128, 64), 40),
-        ("causal", (128, 128), 64),
+        ("cross", (128, 64), 128),
         ("causal", (64, 128), 128),
-        ("padded", (128, 128), 64),
     ],
     ids=str,
 )
-def test_kernels_compute_the_pattern_that_was_chosen(path, kind, block_size, dim):
-    if path.name == "interpreter" and dim == 64 and kind != "padded":
+def test_kernels_compute_the_plan_that_was_made_and_its_gradients(path, kind, block_size, dim):
+    if path.name == "interpreter" and (kind, dim) not in (("padded", 64),):
         pytest.skip("too slow to interpret them all")
-    tokens = 700 if path.name == "interpreter" else 4700 if path.device == "cuda" else 1400
+    tokens = 600 if path.name == "interpreter" else 2700 if path.device == "cuda" else 900
     key_heads = 2 if kind == "padded" and path.name != "interpreter" else 1
     q, k, v = path.put(
         *clustered(1, 2 * key_heads, tokens, dim, key_heads=key_heads, shuffle=kind != "causal", sharpness=1.5)
     )
+    q, k = q + 0.7 * torch.randn_like(q), k + 0.7 * torch.randn_like(k)
+    v = v + 2 * torch.randn_like(v)
     q = q[:, :, :333] if kind == "cross" else q
     padding = path.put(torch.rand(1, 1, 1, tokens) > 0.2) if kind == "padded" else None
     visible = causal(tokens, tokens, path.device) if kind == "causal" else padding
+    options = {"is_causal": kind == "causal", "keep": 0.3, "block_size": block_size}
+    plan, d_out = solved(q, k, v, padding, trains=True, **options)[1], torch.randn_like(q)
+    assert (plan.problem.blocks == 3).any()
+    assert plan.k_order is None or (plan.k_order.sort().values.diff() == 1).all()
 
-    chosen = []
-
-    def ours(*xs):
-        out, *chosen[:] = run_op(*xs, padding, kind == "causal", keep=0.5, block_size=block_size)
-        return out
-
-    def exact(*xs):
-        blocks, *orders = chosen
-        assert (blocks == 3).any()
-        if kind == "causal":
-            orders = None, None
-        else:
-            assert all((order.sort().values.diff() == 1).all() for order in orders)
-        return summarised_attention(*xs, blocks, block_size, *orders, visible)
-
-    assert_as_accurate_as_sdpa(ours, exact, (q, k, v), visible)
+    got = gradients(lambda *xs: sc.attention(*xs, padding, enable_gqa=True, min_tokens=0, **options), (q, k, v), d_out)
+    want = gradients(lambda *xs: planned_attention(*xs, plan, visible), [x.double() for x in (q, k, v)], d_out)
+    for ours, exact in zip(got, want):  # a summary's weight is stored in fp16
+        assert_close(ours, exact, max(2e-3, EPSILON[q.dtype]))
+    assert error(want[0], attention(q, k, v, visible)) > 0.02, "the summaries must matter here"
 
 
 def test_meets_the_target_sparsely_where_top_k_cannot(path):
@@ -141,7 +137,7 @@ def test_a_head_depends_on_nothing_outside_its_group(fast_path, monkeypatch):
     out = recorded(q, k, v, enable_gqa=True, target_error=0.2)[0]
     assert torch.equal(out, recorded(q, k, v, enable_gqa=True, target_error=0.2)[0])
     assert torch.equal(out[1:, 2:], recorded(q[1:, 2:], k[1:, 1:], v[1:, 1:], enable_gqa=True, target_error=0.2)[0])
-    monkeypatch.setattr(chunks, "_key_heads_at_once", lambda *_: 1)
+    monkeypatch.setattr(chunks, "key_heads_at_once", lambda *_: 1)
     assert torch.equal(out, recorded(q, k, v, enable_gqa=True, target_error=0.2)[0])
 
 
@@ -159,47 +155,41 @@ def test_int8_adds_little_to_the_approximation(fast_path):
     assert 1e-4 < error(recorded(q, k, v, keep=0.5, precision="int8")[0], recorded(q, k, v, keep=0.5)[0]) < 0.02
 
 
-def planned(q, k, v, mask=None, hints=Hints(), **options):  # noqa: B008
-    settings = parse({"min_tokens": 0, **options})
-    return dispatch.plan(Request(q, k, v, q.shape[3] ** -0.5, Mask(mask), settings, hints=hints, carries=True))
-
-
 @pytest.mark.parametrize("queries", [1500, 700])
-def test_inference_computes_the_plan_that_was_made_and_carries_four_bytes_a_token(fast_path, queries):
-    q, k, v = fast_path.put(*clustered(1, 4, 1500, 64, key_heads=2, sharpness=1.5))
+def test_a_target_s_plan_is_computed_and_carries_an_order_and_a_bit_for_each_block(fast_path, queries):
+    q, k, v = fast_path.put(*clustered(1, 4, 1500, 64, key_heads=2, sharpness=2))
     q, padding = q[:, :, :queries], fast_path.put(torch.rand(1, 1, 1, 1500) > 0.2)
-    problem, k_order, carried, _ = planned(q, k, v, padding, keep=0.4)
-    want = summarised_attention(q, k, v, problem.blocks, (128, 32), problem.q_order, k_order, padding, problem.slope)
-    for head, slots in enumerate(problem.exact_rows[0]):
-        tokens = problem.q_order[0, head // 2, slots[slots >= 0].long()].long()
-        want[0, head, tokens] = attention(q, k, v, padding)[0, head, tokens]
-    assert_close(recorded(q, k, v, padding, keep=0.4, enable_gqa=True)[0], want)
-    storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in carried}
-    assert sum(storages.values()) == 4 * 2 * (1500 if queries == 1500 else 1500 + queries)
+    out, plan = solved(q, k, v, padding, target_error=0.1)
+    assert (plan.problem.blocks == 3).float().mean() > 0.2
+    assert_close(out, planned_attention(q, k, v, plan, padding), max(2e-3, EPSILON[q.dtype]))
+    orders, bits = 4 * 2 * (1500 if queries == 1500 else 1500 + queries), 4 * -(-queries // 128) * 6
+    assert sum(x.untyped_storage().nbytes() for x in plan.carried if x is not None) == orders + bits + 2 * 128 * 4
 
 
-def test_a_known_grid_brings_neighbours_together(fast_path):
-    """Nothing in these tokens' content says where they are."""
-    q, k, v = fast_path.put(*torch.randn(3, 1, 1, 50 + 2048, 64))
+def test_a_known_grid_brings_neighbours_together_in_a_head_that_looks_at_them(fast_path):
+    """The first head attends by position, in more directions than an order looks at. The second attends by content."""
+    places = torch.cartesian_prod(*map(torch.arange, (8, 16, 16))).float()
+    q, k, v = clustered(1, 2, 50 + 2048, 64)
+    q[0, 0, 50:] = k[0, 0, 50:] = 1.6 * (places @ torch.randn(3, 64) * 0.6 + 7 * torch.rand(64)).cos()
     spreads = []
     for hints in (Hints(), Hints((8, 16, 16), 50)):
-        order = planned(q, k, v, hints=hints, keep=0.5, protect=[(0, 50)]).k_order[0, 0].long()
-        assert (order[:48] < 50).all()
-        places = torch.stack(torch.unravel_index((order[64:2080] - 50).clamp(min=0), (8, 16, 16)), 1).float()
-        spreads.append(places.view(-1, 32, 3).var(1).sum(1).mean())
-    assert spreads[1] < 0.5 * spreads[0]
+        order = solved(*fast_path.put(q, k, v), hints=hints, keep=0.5, protect=[(0, 50)])[1].k_order[0].long().cpu()
+        assert (order[:, :48] < 50).all()
+        spreads.append(places[(order[:, 64:2080] - 50).clamp(min=0)].view(2, -1, 32, 3).var(2).sum(2).mean(1))
+    assert spreads[1][0] < 0.75 * spreads[0][0] and spreads[1][1] > 4 * spreads[1][0]
 
 
-def test_a_call_made_for_inference_has_the_gradients_of_training(fast_path):
-    tensors = fast_path.put(*clustered(1, 1, 1100, 64))
-    settings, d_out = parse({"min_tokens": 0, "keep": 0.4}), fast_path.randn(1, 1, 1100, 64)
+@pytest.mark.parametrize("options", [{"keep": 0.4}, {"target_error": 0.2}], ids=str)
+def test_there_is_one_forward_pass_with_and_without_gradients(fast_path, options):
+    tensors = fast_path.put(*clustered(1, 1, 1100, 64, clusters=100, sharpness=2))
+    settings, d_out = parse({"min_tokens": 0, **options}), fast_path.randn(1, 1, 1100, 64)
 
     def through(trains):
         text = settings_text(settings, trains)
         return gradients(lambda *xs: ops.attention(*xs, None, None, None, None, False, text)[0], tensors, d_out)
 
-    (inferred, *got), (trained, *want) = through(False), through(True)
-    assert not torch.equal(inferred, trained)
+    got, want = through(False), through(True)
+    assert error(got[0], attention(*tensors)) > 0.01
     assert all(map(torch.equal, got, want))
 
 

@@ -1,0 +1,44 @@
+"""Dense attention for a few rows of one head."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...attention.reference.quantize import round_keys, round_queries
+from ...primitives.reference import exp_, spread_out, widened
+from ...spec.planning import PROBES, Aim
+from ...spec.problem import Problem
+
+
+class Rows(NamedTuple):
+    tokens: Tensor
+    queries: Tensor
+    weights: Tensor  # (rows, keys), which add up to 1, or to 0 in a row with no key
+    out: Tensor
+    lse: Tensor
+
+
+def probe_slots(problem: Problem, aim: Aim, b: int, h: int, phase: int) -> Tensor:
+    if aim.segments is None:
+        return spread_out(PROBES, problem.query_slots, problem.q.device, phase)
+    return aim.segments.probes.expand(*problem.q.shape[:2], -1)[b, h].long()
+
+
+def attend_rows(problem: Problem, b: int, h: int, slots: Tensor, rounded: bool = False) -> Rows:
+    """`rounded` multiplies queries by keys in the problem's own precision, to see what that costs."""
+    key_head, order, n_k = h // problem.group, problem.q_order, problem.k.shape[2]
+    tokens = slots if order is None else order.expand(*problem.k.shape[:2], -1)[b, key_head, slots].long()
+    queries, k = widened(problem.q[b, h, tokens]), problem.k
+    if rounded:
+        block = problem.block_size[1]
+        k = round_keys(problem, F.pad(widened(k), (0, 0, 0, -n_k % block)).unflatten(2, (-1, block)))[0].flatten(2, 3)
+    logits = F.linear((round_queries(queries) if rounded else queries) * problem.scale, widened(k[b, key_head, :n_k]))
+    columns = torch.arange(n_k, device=slots.device)
+    logits = problem.mask.restrict(logits, slots.new_full((), b), slots.new_full((), h), slots[:, None], columns)
+    row_max = logits.amax(1, keepdim=True).clamp(min=-1e30)
+    weights = exp_((logits - row_max).to(queries.dtype))
+    row_sum = weights.sum(1, keepdim=True)
+    weights /= row_sum.clamp(min=1)
+    return Rows(tokens, queries, weights, weights @ widened(problem.v[b, key_head]), (row_max + row_sum.log())[:, 0])

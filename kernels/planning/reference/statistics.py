@@ -1,0 +1,30 @@
+"""What ordering needs from a sample of a head: each side's covariance, and how local its attention is."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ...primitives.reference import sample_rows, scatter
+from ...spec.planning import LOCALITY_QUERIES, SAMPLES, Description, Statistics, grid_variance
+
+
+def sample_statistics(q: Tensor, k: Tensor, real: Tensor | None) -> Statistics:
+    def table(x: Tensor, real: Tensor | None) -> Tensor:
+        rows, weights, mean = sample_rows(x, real)
+        return torch.cat([(rows - mean).mT @ ((rows - mean) * weights), mean], 2)
+
+    return Statistics(table(q, None), table(k, real))
+
+
+def locality(q: Tensor, k: Tensor, real: Tensor | None, description: Description) -> Tensor:
+    """The mean squared distance on the grid from a query to what it attends to, over that to any key."""
+    grid, start = description.grid, description.grid_start
+    assert grid is not None
+    cells = scatter(torch.arange(SAMPLES + LOCALITY_QUERIES, device=k.device)) * math.prod(grid) // 65536
+    keys, queries = (start + cells).split(SAMPLES)
+    logits = q[:, :, queries].float() @ k[:, :, keys].float().mT * description.scale
+    weights = (logits if real is None else logits.where(real[:, :, None, keys], -torch.inf)).softmax(3)
+    places = torch.stack([cells // (grid[1] * grid[2]), cells // grid[2] % grid[1], cells % grid[2]], 1)
+    distances = (places[SAMPLES:, None] - places[:SAMPLES]).square().sum(2)
+    return (weights * distances).sum(3).mean(2) / (2 * grid_variance(grid))

@@ -1,0 +1,54 @@
+"""Where a cluster of queries starts, and where its summaries are: `spec/summaries.py` inside a kernel."""
+
+import triton
+import triton.language as tl
+
+from ..spec import summaries
+
+CLUSTERS = tl.constexpr(summaries.CLUSTERS)
+UNIT, SMALL_UNIT = tl.constexpr(summaries.CLUSTER_UNIT), tl.constexpr(summaries.SMALL_CLUSTER_UNIT)
+SUMMARY_TILE = tl.constexpr(summaries.SUMMARY_TILE)
+KEY_MEAN, KEY_VARIANCE, QUERY_POWER, QUERY_VARIANCE = map(tl.constexpr, range(4))
+
+
+@triton.jit
+def cluster_count(n_q):
+    return tl.minimum(tl.cdiv(n_q, SMALL_UNIT), CLUSTERS)
+
+
+@triton.jit
+def _unit(n_q):
+    return tl.where(n_q > UNIT * (CLUSTERS - 1), UNIT, SMALL_UNIT)
+
+
+@triton.jit
+def cluster_start(cluster, n_q):
+    return tl.minimum(cluster * tl.cdiv(n_q, _unit(n_q)) // cluster_count(n_q) * _unit(n_q), n_q)
+
+
+@triton.jit
+def cluster_of(slot, n_q):
+    return ((slot // _unit(n_q) + 1) * cluster_count(n_q) - 1) // tl.cdiv(n_q, _unit(n_q))
+
+
+@triton.jit
+def summary_stride(columns):
+    return (columns + SUMMARY_TILE - 1) // SUMMARY_TILE * SUMMARY_TILE
+
+
+@triton.jit
+def first_summary(head, cluster, n_q, columns):
+    """The row of a cluster's first summary. `head` counts query heads from where the rows are counted."""
+    return (head * cluster_count(n_q) + cluster) * summary_stride(columns)
+
+
+@triton.jit
+def load_moment(clusters, key_head, ROW: tl.constexpr, dims, DIM: tl.constexpr):
+    """One row of the `moments`. `key_head` is counted through the batch."""
+    return tl.load(clusters.moments + (key_head * 4 + ROW) * DIM + dims, mask=dims < DIM, other=0.0)
+
+
+@triton.jit
+def load_table(table, rows, dims, DIM: tl.constexpr):
+    """Rows of a contiguous table, with zeros past its width."""
+    return tl.load(table + rows[:, None] * DIM + dims[None, :], mask=dims[None, :] < DIM, other=0.0)
