@@ -130,7 +130,7 @@ if __name__ == "__main__":
         stop_before_llvm(cache.name)
     triton.runtime.driver.set_active(AbsentCard(capability))
     with dispatch.only(backend):
-        compilers = first_call.rehearse(lambda: [CASES[name](int(dim)) for name, dim in (x.split(":") for x in cases)])
+        compilers = first_call.warm_up(lambda: [CASES[name](int(dim)) for name, dim in (x.split(":") for x in cases)])
     kernels = [compile() for compile in compilers if re.search(arguments.only, compile.func.__self__.__name__)]
     for kernel in dict.fromkeys(kernels):
         print(json.dumps(described(kernel, cache.name)))

@@ -15,33 +15,33 @@ from ..spec.problem import Problem
 
 SKIP = tl.constexpr(pattern.SKIP)
 PARTIAL = tl.constexpr(pattern.PARTIAL)
-WHOLE = tl.constexpr(pattern.WHOLE)
+FULL = tl.constexpr(pattern.FULL)
 SUMMARY = tl.constexpr(pattern.SUMMARY)
 NARROW = tl.constexpr(pattern.NARROW)
 NARROW_ROWS = tl.constexpr(128)  # narrow key blocks come with query blocks of this size
 GATHERED = tl.constexpr(pattern.GATHERED)
-LARGEST_TOTAL = tl.constexpr(2.0**64)  # of a row's weights: it leaves as much range again for the values
+LARGEST_SUM = tl.constexpr(2.0**64)  # of a row's weights: it leaves as much range again for the values
 
 
 class Lists(NamedTuple):
-    """Narrow blocks fill whole tiles: their rows start with up to three spare entries, which lie past the last key."""
+    """Narrow blocks fill full tiles: their rows start with up to three spare entries, which lie past the last key."""
 
-    entries: Tensor  # (rows, columns): a row's PARTIAL blocks, then its WHOLE ones, of which any shared ones come last
+    entries: Tensor  # (rows, columns): a row's PARTIAL blocks, then its FULL ones, of which any shared ones come last
     ends: Tensor  # (rows, FIELDS)
     biases: Tensor  # fp16 (rows, padded columns): the log weight of each summary that stands in, or -inf
 
 
-# The fields of `ends`: where the partial blocks end, and the unshared whole ones, and all the whole ones; the column
+# The fields of `ends`: where the partial blocks end, and the unshared full ones, and all the full ones; the column
 # after the last SUMMARY block; a flag, 0 at first, by which one kernel asks another to do the row again; in the first
-# row, a count of the jobs that programs have taken; and the first of the row's summaries, within its key head.
-PARTIAL_END, OWN_END, WHOLE_END, SUMMARY_END, REDO, TICKETS, FIRST_SUMMARY, FIELDS = map(tl.constexpr, range(8))
+# row, a count of the work tiles that programs have taken; and the first of the row's summaries, within its key head.
+PARTIAL_END, OWN_END, FULL_END, SUMMARY_END, REDO, TILE_COUNTER, FIRST_SUMMARY, FIELDS = map(tl.constexpr, range(8))
 
 
 class Loop(NamedTuple):
-    """One row of the lists inside a kernel. It visits tiles 0 to `end`: partial, then whole, then summary ones."""
+    """One row of the lists inside a kernel. It visits tiles 0 to `end`: partial, then full, then summary ones."""
 
     entries: Any
-    whole: Any  # the first whole tile
+    full: Any  # the first full tile
     summary: Any  # the first summary tile
     end: Any
     first_summary: Any  # the row at which that tile starts
@@ -53,8 +53,8 @@ def _row_length(columns, BLOCK: tl.constexpr):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "n_q", "rows", "columns", "row_stride", "column_stride"])
-def sparse_attn_lists(blocks, log_weights, lists, heads, group, n_q, rows, columns, row_stride, column_stride,
+@triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "rows", "columns", "row_stride", "column_stride"])
+def sparse_attn_lists(blocks, log_weights, lists, heads, group, seqlen_q, rows, columns, row_stride, column_stride,
                       PAIRED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK: tl.constexpr,
                       CHUNK: tl.constexpr):  # fmt: skip
     row, b, h = place(rows, heads)
@@ -68,20 +68,20 @@ def sparse_attn_lists(blocks, log_weights, lists, heads, group, n_q, rows, colum
         for start in range(0, columns, CHUNK):
             column = start + tl.arange(0, CHUNK)
             state = tl.load(own + column, mask=column < columns, other=SKIP)
-            kept += ((state == PARTIAL) | (state == WHOLE)).to(tl.int32)
+            kept += ((state == PARTIAL) | (state == FULL)).to(tl.int32)
         spare = -tl.sum(kept, 0) & (GATHERED - 1)
         tl.store(entries + tl.arange(0, GATHERED), columns, mask=tl.arange(0, GATHERED) < spare)
     count, last_summary = spare, 0
-    for field in tl.static_range(WHOLE_END + 1):
-        if PAIRED or field != WHOLE_END:
+    for field in tl.static_range(FULL_END + 1):
+        if PAIRED or field != FULL_END:
             for start in range(0, columns, CHUNK):
                 column = start + tl.arange(0, CHUNK)
                 offsets, inside = column.to(tl.int64) * column_stride, column < columns
                 state = tl.load(own + offsets, mask=inside, other=SKIP)
-                hit = state == (PARTIAL if field == PARTIAL_END else WHOLE)
+                hit = state == (PARTIAL if field == PARTIAL_END else FULL)
                 if PAIRED and field != PARTIAL_END:
-                    shared = tl.load(partner + offsets, mask=inside & ((row ^ 1) < rows), other=SKIP) == WHOLE
-                    hit &= shared if field == WHOLE_END else ~shared
+                    shared = tl.load(partner + offsets, mask=inside & ((row ^ 1) < rows), other=SKIP) == FULL
+                    hit &= shared if field == FULL_END else ~shared
                 tl.store(entries + count + tl.cumsum(hit.to(tl.int32), 0) - 1, column, mask=hit)
                 count += tl.sum(hit.to(tl.int32), 0)
                 if field == PARTIAL_END:
@@ -90,9 +90,9 @@ def sparse_attn_lists(blocks, log_weights, lists, heads, group, n_q, rows, colum
     tl.store(ends + SUMMARY_END, last_summary)
     tl.store(ends + REDO + tl.arange(0, 2), 0)
     if log_weights is not None:
-        cluster, stride = cluster_of(row * BLOCK_Q, n_q), summary_stride(columns)
-        tl.store(ends + FIRST_SUMMARY, first_summary(h % group, cluster, n_q, columns))
-        log_weights += first_summary(b * heads + h, cluster, n_q, columns)
+        cluster, stride = cluster_of(row * BLOCK_Q, seqlen_q), summary_stride(columns)
+        tl.store(ends + FIRST_SUMMARY, first_summary(h % group, cluster, seqlen_q, columns))
+        log_weights += first_summary(b * heads + h, cluster, seqlen_q, columns)
         for start in range(0, stride, CHUNK):
             column = start + tl.arange(0, CHUNK)
             stands = tl.load(own + column, mask=column < columns, other=SKIP) == SUMMARY
@@ -103,7 +103,7 @@ def sparse_attn_lists(blocks, log_weights, lists, heads, group, n_q, rows, colum
 def build_lists(blocks: Tensor, inverted: bool = False, paired: bool = False, problem: Problem | None = None) -> Lists:
     """Lists of key blocks for each query block or, inverted, of query blocks for each key block.
 
-    With `paired`, a block is shared if rows 2i and 2i + 1 both keep it whole. A forward kernel gives its `problem`,
+    With `paired`, a block is shared if rows 2i and 2i + 1 both keep it in full. A forward kernel gives its `problem`,
     which may have narrow blocks and summaries.
     """
     batch, heads, rows, columns = blocks.shape
@@ -114,13 +114,13 @@ def build_lists(blocks: Tensor, inverted: bool = False, paired: bool = False, pr
     length = pattern.cdiv(columns, pattern.GATHERED) * pattern.GATHERED if is_narrow else columns
     entries = blocks.new_empty(count, length, dtype=torch.int16 if columns <= 2**15 else torch.int32)
     biases = ends = blocks.new_empty(count, FIELDS.value, dtype=torch.int32)
-    log_weights, group, n_q, block_q = None, 1, 0, 0  # one compiled kernel serves all that have no summaries
+    log_weights, group, seqlen_q, block_q = None, 1, 0, 0  # one compiled kernel serves all that have no summaries
     if problem is not None and problem.summaries:
-        log_weights, group, n_q = problem.summaries.log_weights, problem.group, problem.query_slots
+        log_weights, group, seqlen_q = problem.summaries.log_weights, problem.group, problem.query_slots
         biases, block_q = log_weights.new_empty(count, summaries.summary_stride(columns)), problem.block_size[0]
     lists = Lists(entries, ends, biases)
     sparse_attn_lists[count](
-        blocks, log_weights, lists, heads, group, n_q, rows, columns, *strides, paired, block_q,
+        blocks, log_weights, lists, heads, group, seqlen_q, rows, columns, *strides, paired, block_q,
         pattern.NARROW * is_narrow, CHUNK=256, num_warps=1,
     )  # fmt: skip
     return lists
@@ -159,21 +159,21 @@ def _tiles(blocks, BLOCK: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def start_loop(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr, LAST: tl.constexpr = WHOLE_END,
+def start_loop(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr, LAST: tl.constexpr = FULL_END,
                SUMMARIES: tl.constexpr = False):  # fmt: skip
     """With LAST = OWN_END the loop leaves out the shared blocks."""
     ends = lists.ends + row * FIELDS
-    whole, summary = _tiles(tl.load(ends + PARTIAL_END), BLOCK, TILE), _tiles(tl.load(ends + LAST), BLOCK, TILE)
+    full, summary = _tiles(tl.load(ends + PARTIAL_END), BLOCK, TILE), _tiles(tl.load(ends + LAST), BLOCK, TILE)
     end, first = summary, summary
     if SUMMARIES:
         end, first = summary + _tiles(tl.load(ends + SUMMARY_END), 1, TILE), tl.load(ends + FIRST_SUMMARY)
-    return Loop(lists.entries + row * _row_length(columns, BLOCK), whole, summary, end, first)
+    return Loop(lists.entries + row * _row_length(columns, BLOCK), full, summary, end, first)
 
 
 @triton.jit
 def start_shared_loop(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr):
     first = tl.load(lists.ends + row * FIELDS + OWN_END)
-    tiles = (tl.load(lists.ends + row * FIELDS + WHOLE_END) - first) * (BLOCK // TILE)
+    tiles = (tl.load(lists.ends + row * FIELDS + FULL_END) - first) * (BLOCK // TILE)
     return Loop(lists.entries + row * columns + first, tiles * 0, tiles, tiles, tiles)
 
 
@@ -183,20 +183,20 @@ def redo_flag(lists, row):
 
 
 @triton.jit
-def ask_to_redo(lists, row, rows, total):
+def ask_to_redo(lists, row, rows, row_sum):
     """bf16 has fp32's range, so its weights need not be under 1, and a kernel can freeze the running maximum.
 
     That saves finding it and rescaling the output. This flags a row whose later logits outgrew even that range.
     """
-    tl.store(redo_flag(lists, row) + rows * 0, 1, mask=total > LARGEST_TOTAL)
+    tl.store(redo_flag(lists, row) + rows * 0, 1, mask=row_sum > LARGEST_SUM)
 
 
 @triton.jit
 def tiles_of(loop, KIND: tl.constexpr):
     if KIND == PARTIAL:
-        first, end = 0, loop.whole
-    elif KIND == WHOLE:
-        first, end = loop.whole, loop.summary
+        first, end = 0, loop.full
+    elif KIND == FULL:
+        first, end = loop.full, loop.summary
     else:
         first, end = loop.summary, loop.end
     return first, end
@@ -239,10 +239,10 @@ def tile_columns(loop, i, blocks, lanes, KIND: tl.constexpr, BLOCK: tl.constexpr
 
 
 @triton.jit
-def tile_scales(int8, b, h, blocks, lanes, n_k, KIND: tl.constexpr, BLOCK: tl.constexpr):
+def tile_scales(int8, b, h, blocks, lanes, seqlen_k, KIND: tl.constexpr, BLOCK: tl.constexpr):
     """The scale of a tile's INT8 keys: one number, or a row of them where the tile holds several blocks."""
     table = int8.summary_scales if KIND == SUMMARY else int8.key_scales
-    length = 2**31 - 1 if KIND == SUMMARY else n_k
+    length = 2**31 - 1 if KIND == SUMMARY else seqlen_k
     scales = tl.load(address(table, b, h, blocks[0]), mask=blocks[0] * BLOCK < length, other=0.0)
     for j in tl.static_range(1, len(blocks)):
         scale = tl.load(address(table, b, h, blocks[j]), mask=blocks[j] * BLOCK < length, other=0.0)
@@ -258,16 +258,16 @@ def summary_biases(lists, row, columns, loop, i, lanes):
 
 
 @triton.jit
-def kept_keys(narrow_blocks, mask, b, h, first_row, columns, n_k):
+def kept_keys(narrow_blocks, mask, b, h, first_row, columns, seqlen_k):
     """`visible_keys` for a backward kernel's PARTIAL tile, less the narrow blocks that a summary stood for."""
-    visible = visible_keys(mask, b, h, columns, n_k)
+    visible = visible_keys(mask, b, h, columns, seqlen_k)
     if narrow_blocks is not None:
         row = address(narrow_blocks, b, h, first_row // NARROW_ROWS)
-        visible &= tl.load(row + columns // NARROW, mask=columns < n_k, other=SKIP) != SUMMARY
+        visible &= tl.load(row + columns // NARROW, mask=columns < seqlen_k, other=SKIP) != SUMMARY
     return visible
 
 
 @triton.jit
-def summaries_share(top, total, kept_top, kept_total):
+def summaries_share(row_max, row_sum, kept_max, kept_sum):
     """Of a row's weight, from its running softmax before and after the summary tiles. Without any it is exactly 0."""
-    return tl.where(total > 0, (total - kept_total * tl.exp2(kept_top - top)) / total, 0.0)
+    return tl.where(row_sum > 0, (row_sum - kept_sum * tl.exp2(kept_max - row_max)) / row_sum, 0.0)

@@ -95,16 +95,23 @@ class Auto(Method):
 
     def workspace(self, request: Request) -> int:
         """Adds the ordered keys and the summaries to the larger of what selecting and what attending need."""
-        (heads, n_q, dim), (key_heads, n_k, value_dim) = request.q.shape[1:], request.v.shape[1:]
+        (heads, seqlen_q, dim), (key_heads, seqlen_k, value_dim) = request.q.shape[1:], request.v.shape[1:]
         (block_q, block_k), size, width = request.settings.block_size, request.q.element_size(), padded(value_dim)
-        stride, of_row = summary_stride(cdiv(n_k, block_k)), planning.row_shards(n_k) * 4 * width
+        stride, of_row = summary_stride(cdiv(seqlen_k, block_k)), planning.row_shards(seqlen_k) * 4 * width
         probes = 0 if request.settings.keep else planning.PACKED_PROBES if request.mask.may_pack else planning.PROBES
-        sums = cdiv(n_k, min(block_k, planning.RECORD)) * (2 * width // planning.fold(block_k, width) + 8)
-        selecting = probes * (sums + of_row) + (n_q + n_k) * 2 * padded(dim) // FINE_SUB_BLOCK
-        attending = 2 * cdiv(n_q, block_q) * stride + (probes + Reads(1, LAST_PROMPT_ROWS).capacity(n_q)) * of_row
-        of_head = cluster_count(n_q) * stride * (dim + value_dim) * size + max(selecting, attending) + 8 * n_q
-        ordered = n_k * (dim + value_dim) * size if _is_ordered(request) else 0
-        return heads // key_heads * of_head + ordered + 16 * n_k + 4 * padded(dim) * width * planning.slope_shards(n_k)
+        sums = cdiv(seqlen_k, min(block_k, planning.RECORD)) * (2 * width // planning.fold(block_k, width) + 8)
+        selecting = probes * (sums + of_row) + (seqlen_q + seqlen_k) * 2 * padded(dim) // FINE_SUB_BLOCK
+        attending = (
+            2 * cdiv(seqlen_q, block_q) * stride + (probes + Reads(1, LAST_PROMPT_ROWS).capacity(seqlen_q)) * of_row
+        )
+        of_head = cluster_count(seqlen_q) * stride * (dim + value_dim) * size + max(selecting, attending) + 8 * seqlen_q
+        ordered = seqlen_k * (dim + value_dim) * size if _is_ordered(request) else 0
+        return (
+            heads // key_heads * of_head
+            + ordered
+            + 16 * seqlen_k
+            + 4 * padded(dim) * width * planning.slope_shards(seqlen_k)
+        )
 
     def plan(self, request: Request, planner: Planner) -> Plan:
         if _is_exact(request):
@@ -129,11 +136,11 @@ class Auto(Method):
         return _with_results(Plan(request.whole()), request, Carried(bits=bits))
 
     def restored(self, request: Request, pattern: Tensor, saved: Tensor) -> Carried:
-        (batch, heads, n_q, _), n_k = request.q.shape, request.k.shape[2]
-        q_order, k_order, rows = saved.tensor_split([n_q, n_q + n_k], 2)
+        (batch, heads, seqlen_q, _), seqlen_k = request.q.shape, request.k.shape[2]
+        q_order, k_order, rows = saved.tensor_split([seqlen_q, seqlen_q + seqlen_k], 2)
         orders = (k_order, q_order) if _is_ordered(request) else (None, None)
         bits = pattern[..., : self.pattern_shape(request.q, request.k, request.settings)[3]].contiguous()
-        rows = rows.reshape(batch, heads, -1)[..., : _reads(request).capacity(n_q)]
+        rows = rows.reshape(batch, heads, -1)[..., : _reads(request).capacity(seqlen_q)]
         return Carried(orders[0], orders[1], bits, exact_rows=rows)
 
     def self_test(self, planner: Planner, like: Request) -> None:
@@ -163,11 +170,11 @@ def _sloped(request: Request) -> Sloped | None:
     settings, k = request.settings, request.k
     if not _is_ordered(request) or settings.block_size not in (NARROW_BLOCKS, WIDE_BLOCKS):
         return None
-    real = request.mask.real_keys(k.shape[1])
+    valid = request.mask.valid_keys(k.shape[1])
     if not settings.protect:
-        return Sloped(real)
+        return Sloped(valid)
     ordinary = ~token_flags(settings.protect, k.shape[2], k.device)
-    return Sloped(ordinary if real is None else ordinary & real)
+    return Sloped(ordinary if valid is None else ordinary & valid)
 
 
 def _summarised(request: Request, carried: Carried, planner: Planner) -> tuple[Problem, Summarised]:
@@ -176,7 +183,7 @@ def _summarised(request: Request, carried: Carried, planner: Planner) -> tuple[P
     problem = request.problem(None)
     problem.q_order = k_order if carried.q_order is None else carried.q_order
     clusters = no_clusters(request) if request.trains_causally else None
-    summarised = planner.summarise(problem, k_order, request.mask.real_keys(k.shape[1]), _sloped(request), clusters)
+    summarised = planner.summarise(problem, k_order, request.mask.valid_keys(k.shape[1]), _sloped(request), clusters)
     problem.k, problem.v, problem.summaries = summarised[:3]
     if k_order is not None:
         problem.mask = request.mask.reordered(k_order, q.shape[1], has_gaps=False)
@@ -224,26 +231,26 @@ def _to_finish(request: Request, plan: Plan, check: Aim | None, planner: Planner
 def _aim(request: Request, problem: Problem, states: Tensor, phase: int) -> Aim | None:
     if request.target is None:
         return None
-    real = request.real_queries
-    if real is not None and problem.q_order is not None:
-        real = to_slots(real.expand_as(problem.q_order), problem.q_order)
-    segments = find_segments(problem, states, None if real is None else ~real, phase)
+    valid = request.valid_queries
+    if valid is not None and problem.q_order is not None:
+        valid = to_slots(valid.expand_as(problem.q_order), problem.q_order)
+    segments = find_segments(problem, states, None if valid is None else ~valid, phase)
     return Aim(request.target, segments, bool(request.settings.reads_lse))
 
 
 def _reads(request: Request) -> Reads:
-    queries, real = request.q.shape[2], request.real_queries
-    places = None if real is None else real.cumsum(2, dtype=torch.int32)
+    queries, valid = request.q.shape[2], request.valid_queries
+    places = None if valid is None else valid.cumsum(2, dtype=torch.int32)
     if request.mask.depends_on_query:
         return Reads(1, min(LAST_PROMPT_ROWS, cdiv(queries, 32)), places)
     return Reads(count := min(READ_ROWS, cdiv(queries, 256)), count, places)
 
 
 def _pins(request: Request, problem: Problem, carried: Carried) -> Pins:
-    settings, n_q, n_k, q_order = request.settings, request.q.shape[2], request.k.shape[2], problem.q_order
+    settings, seqlen_q, seqlen_k, q_order = request.settings, request.q.shape[2], request.k.shape[2], problem.q_order
     # In text order a block's first rows look at the end of the block before it.
-    band = 2 if q_order is None else int(n_q == n_k)
-    lag = max(0, n_k - n_q) // max(settings.block_size) if q_order is None and not request.mask.causal else 0
+    band = 2 if q_order is None else int(seqlen_q == seqlen_k)
+    lag = max(0, seqlen_k - seqlen_q) // max(settings.block_size) if q_order is None and not request.mask.causal else 0
     if not settings.protect:
         return Pins(None, None, band, lag)
 
@@ -253,8 +260,8 @@ def _pins(request: Request, problem: Problem, carried: Carried) -> Pins:
             flags = to_slots(flags.expand_as(order), order)
         return per_block(flags, size, 2, torch.any)
 
-    queries = protected_blocks(n_q, q_order, settings.block_size[0]).expand(*request.k.shape[:2], -1)
-    return Pins(protected_blocks(n_k, carried.k_order, settings.block_size[1]), queries, band, lag)
+    queries = protected_blocks(seqlen_q, q_order, settings.block_size[0]).expand(*request.k.shape[:2], -1)
+    return Pins(protected_blocks(seqlen_k, carried.k_order, settings.block_size[1]), queries, band, lag)
 
 
 def _with_results(plan: Plan, request: Request, carried: Carried) -> Plan:

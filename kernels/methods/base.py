@@ -62,7 +62,7 @@ class Method(abc.ABC):
 
     # Inputs
 
-    def obstacle(self, settings: Settings, queries: Any, keys: Any, pads_only: bool) -> Reason | None:
+    def fallback_reason(self, settings: Settings, queries: Any, keys: Any, pads_only: bool) -> Reason | None:
         """Why it cannot take a call, whose lengths may be symbolic. `pads_only`: any mask is key padding."""
         return None
 

@@ -71,11 +71,11 @@ class _Rules(Rules):
 
     def granted(self, extra: Tensor, scores: Tensor, visible: Tensor) -> Tensor:
         """The best `ref_keep` of each reference span's blocks, leaving aside the protected ones."""
-        settings, n_k, size = self.request.settings, self.request.k.shape[2], self.request.settings.block_size[1]
+        settings, seqlen_k, size = self.request.settings, self.request.k.shape[2], self.request.settings.block_size[1]
         if not settings.references:
             return extra
         share = settings.ref_keep or settings.keep or 1
-        free = visible & ~touched(settings.protect, n_k, size, scores.device)[:, :, None]
+        free = visible & ~touched(settings.protect, seqlen_k, size, scores.device)[:, :, None]
         kept = torch.zeros_like(scores, dtype=torch.bool)
         for start, end in settings.references:
             span = slice(start // size, cdiv(end, size))

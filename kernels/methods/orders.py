@@ -20,11 +20,11 @@ DIRECTIONS, DIRECTIONS_WITH_GRID = 8, 16
 
 def find_orders(request: Request, planner: Planner) -> tuple[Tensor, Tensor | None]:
     """Returns the keys' order and the queries'. Self-attention has only one, which keeps its diagonal."""
-    q, k, tokens, real = request.q, request.k, request.k.shape[2], request.mask.real_keys(request.k.shape[1])
-    classes, grid, start = _classes(request, tokens, real), request.hints.grid, request.hints.grid_start
+    q, k, tokens, valid = request.q, request.k, request.k.shape[2], request.mask.valid_keys(request.k.shape[1])
+    classes, grid, start = _classes(request, tokens, valid), request.hints.grid, request.hints.grid_start
 
     def by_content(classes: Tensor | None, *description: Any) -> Tensor:
-        return planner.content_order(q, k, real, classes, Description(*description)._replace(scale=request.scale))
+        return planner.content_order(q, k, valid, classes, Description(*description)._replace(scale=request.scale))
 
     if q.shape[2] != tokens:
         orders = by_content(classes, "k", DIRECTIONS), by_content(_classes(request, q.shape[2], None), "q", DIRECTIONS)
@@ -39,12 +39,12 @@ def find_orders(request: Request, planner: Planner) -> tuple[Tensor, Tensor | No
     else:
         content, cubes = by_content(classes, "qk", DIRECTIONS), None
     given = None if classes is None else classes.argsort(dim=2, stable=True).int()
-    return planner.choose_order(q, k, real, content, given, cubes) if tokens >= TRIAL_RUN else content, None
+    return planner.choose_order(q, k, valid, content, given, cubes) if tokens >= TRIAL_RUN else content, None
 
 
-def _classes(request: Request, tokens: int, real: Tensor | None) -> Tensor | None:
+def _classes(request: Request, tokens: int, valid: Tensor | None) -> Tensor | None:
     """Protected tokens gather at the front and padding at the back, so that each fills few blocks."""
-    if not request.settings.protect and real is None:
+    if not request.settings.protect and valid is None:
         return None
     classes = torch.where(token_flags(request.settings.protect, tokens, request.q.device), PROTECTED, ORDINARY)
-    return (classes if real is None else classes.where(real, PADDING)).to(torch.uint8)
+    return (classes if valid is None else classes.where(valid, PADDING)).to(torch.uint8)

@@ -34,8 +34,8 @@ class Tiled(Method):
     def select(self, request: Request, scores: Tensor, visible: Tensor) -> Tensor:
         """Returns the kept pairs, as bools (batch, heads, tiles, tiles)."""
 
-    def scores(self, request: Request, queries: Moments, keys: Moments, real: Tensor | None) -> Tensor:
-        """`real` marks the slots that hold a key."""
+    def scores(self, request: Request, queries: Moments, keys: Moments, valid: Tensor | None) -> Tensor:
+        """`valid` marks the slots that hold a key."""
         return request.scale * grouped_product(queries.means, keys.means)
 
     def order(self, settings: Settings, tokens: int, device: torch.device) -> Tensor:
@@ -58,7 +58,7 @@ class Tiled(Method):
         grid = {"grid": layout.grid, "grid_start": layout.grid_start} if layout.grid else {}
         return super().layout_options(layout) | grid
 
-    def obstacle(self, settings: Settings, queries: Any, keys: Any, pads_only: bool) -> Reason | None:
+    def fallback_reason(self, settings: Settings, queries: Any, keys: Any, pads_only: bool) -> Reason | None:
         if not settings.spans:
             return NoGrid(self.name, "")
         end, sizes = last_token(settings.spans), f"{queries} queries and {keys} keys"
@@ -71,7 +71,7 @@ class Tiled(Method):
         return None
 
     def check(self, q: Tensor, k: Tensor, settings: Settings, prior: Tensor | None) -> None:
-        if reason := self.obstacle(settings, q.shape[2], k.shape[2], pads_only=True):
+        if reason := self.fallback_reason(settings, q.shape[2], k.shape[2], pads_only=True):
             raise ValueError(reason)
         shape = (*q.shape[:2], *[sum(map(tile_count, settings.spans))] * 2)
         if prior is not None and (prior.shape != shape or prior.device != q.device):
@@ -91,8 +91,8 @@ class Tiled(Method):
         settings, tokens, size = request.settings, request.q.shape[2], request.settings.block_size[0]
         order = self.order(settings, tokens, request.q.device)
         slots, tiles = order.shape[2], sum(map(tile_count, settings.spans))
-        real = request.mask.real_keys(request.k.shape[1])
-        keys = planner.block_moments(request.k, size, order, real, squares=self.needs_squares, copy=True)
+        valid = request.mask.valid_keys(request.k.shape[1])
+        keys = planner.block_moments(request.k, size, order, valid, squares=self.needs_squares, copy=True)
         values = planner.block_moments(request.v, size, order, copy=True)
         blocks = order.new_empty(*request.q.shape[:2], slots // size, slots // size, dtype=torch.uint8)
         problem = request.reordered(blocks, order, order, slots > tokens, keys.ordered, values.ordered)
@@ -101,7 +101,7 @@ class Tiled(Method):
         scores = request.prior
         if scores is None:
             queries = planner.block_moments(request.q, size, order, squares=self.needs_squares)
-            scores = self.scores(request, queries, keys, problem.mask.real_keys(request.q.shape[1]))
+            scores = self.scores(request, queries, keys, problem.mask.valid_keys(request.q.shape[1]))
         kept, visible = torch.ones_like(blocks, dtype=torch.bool), states[..., :tiles] != SKIP
         kept[:, :, :tiles, :tiles] = self.select(request, scores[:, :, :tiles, :tiles].float(), visible)
         if settings.protect:

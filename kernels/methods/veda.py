@@ -30,12 +30,12 @@ class Veda(Tiled):
     def tile(self, frames: int) -> Grid:
         return IMAGE_TILE if frames == 1 else VIDEO_TILE
 
-    def scores(self, request: Request, queries: Moments, keys: Moments, real: Tensor | None) -> Tensor:
+    def scores(self, request: Request, queries: Moments, keys: Moments, valid: Tensor | None) -> Tensor:
         """Without a trained predictor, a tile's score is the log of its mass, to second order."""
         beyond = request.scale**2 / 2 * grouped_product(queries.powers, keys.powers - keys.means.square())
-        if real is not None:
-            beyond += per_block(real, request.settings.block_size[1], 2, torch.sum).float().log()[:, :, None]
-        return super().scores(request, queries, keys, real) + beyond
+        if valid is not None:
+            beyond += per_block(valid, request.settings.block_size[1], 2, torch.sum).float().log()[:, :, None]
+        return super().scores(request, queries, keys, valid) + beyond
 
     def order(self, settings: Settings, tokens: int, device: torch.device) -> Tensor:
         return tile_order(settings.spans, tokens, device, TILE_AXES)
@@ -58,9 +58,9 @@ class Veda(Tiled):
 
 
 def _real_tokens(request: Request, spans: Sequence[TiledSpan]) -> Tensor | int:
-    if (real := request.mask.real_keys(request.q.shape[1])) is None:
+    if (valid := request.mask.valid_keys(request.q.shape[1])) is None:
         return sum(math.prod(grid) for _, grid, _ in spans)
-    return sum(real[..., None, start : start + math.prod(grid)].sum(3, keepdim=True) for start, grid, _ in spans)
+    return sum(valid[..., None, start : start + math.prod(grid)].sum(3, keepdim=True) for start, grid, _ in spans)
 
 
 def _budget(share: float, tokens: Tensor | int, columns: Tensor, row: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The stages that choose blocks. `reference` states each in PyTorch, and `portable` has its Triton kernels.
 
-Tensors are (batch, heads, tokens, dim) unless a docstring says otherwise. `real` is false for padded keys, in the
+Tensors are (batch, heads, tokens, dim) unless a docstring says otherwise. `valid` is false for padded keys, in the
 tokens' own order: bool (batch or 1, key heads or 1, tokens).
 """
 
@@ -29,7 +29,7 @@ from ..spec.summaries import Clusters
 
 class Order(Protocol):
     def content_order(
-        self, q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | None, description: Description
+        self, q: Tensor, k: Tensor, valid: Tensor | None, classes: Tensor | None, description: Description
     ) -> Tensor:
         """Returns an int32 permutation (batch, key heads, tokens) that brings together tokens that act alike."""
 
@@ -37,7 +37,7 @@ class Order(Protocol):
         """Returns int32 (1, 1, keys): the grid's Z-order, whose runs of 8, 64 or 512 are cubes, and then the rest."""
 
     def choose_order(
-        self, q: Tensor, k: Tensor, real: Tensor | None, content: Tensor, given: Tensor | None, cubes: Tensor | None
+        self, q: Tensor, k: Tensor, valid: Tensor | None, content: Tensor, given: Tensor | None, cubes: Tensor | None
     ) -> Tensor:
         """Gives each head the order in whose blocks the logits vary least. Without `given`, that moves no token."""
 
@@ -47,7 +47,7 @@ class Summarise(Protocol):
         self,
         problem: Problem,
         k_order: Tensor | None,
-        real: Tensor | None,
+        valid: Tensor | None,
         sloped: Sloped | None,
         clusters: Clusters | None = None,
     ) -> Summarised:
@@ -109,7 +109,7 @@ class Planner(Order, Summarise, Score, Select, Mend, Protocol):
         x: Tensor,
         size: int,
         order: Tensor | None = None,
-        real: Tensor | None = None,
+        valid: Tensor | None = None,
         squares: bool = False,
         copy: bool = False,
     ) -> Moments:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..primitives.reference import spread_out
-from ..spec.pattern import WHOLE, for_heads
+from ..spec.pattern import FULL, for_heads
 from ..spec.planning import PACKED_PROBES, PROBES, SEGMENT_PROBES, Segments
 from ..spec.problem import Problem
 
@@ -50,7 +50,7 @@ def _largest(states: Tensor, is_padding: Tensor | None, slots: int, block: int, 
     A document starts at a query block that sees less than half of the full blocks that the one before it saw. A query
     block with no full block is exact whatever is chosen, so it belongs to no segment.
     """
-    full = (states == WHOLE).expand(-1, -1, -(-slots // block), -1)
+    full = (states == FULL).expand(-1, -1, -(-slots // block), -1)
     seen = full.sum(3)
     starts = F.pad(2 * (full[:, :, 1:] & full[:, :, :-1]).sum(3) < seen[..., :-1], (1, 0))
     rows = torch.arange(slots, device=states.device) // block

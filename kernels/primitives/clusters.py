@@ -12,23 +12,25 @@ KEY_MEAN, KEY_VARIANCE, QUERY_POWER, QUERY_VARIANCE = map(tl.constexpr, range(4)
 
 
 @triton.jit
-def cluster_count(n_q):
-    return tl.minimum(tl.cdiv(n_q, SMALL_UNIT), CLUSTERS)
+def cluster_count(seqlen_q):
+    return tl.minimum(tl.cdiv(seqlen_q, SMALL_UNIT), CLUSTERS)
 
 
 @triton.jit
-def _unit(n_q):
-    return tl.where(n_q > UNIT * (CLUSTERS - 1), UNIT, SMALL_UNIT)
+def _unit(seqlen_q):
+    return tl.where(seqlen_q > UNIT * (CLUSTERS - 1), UNIT, SMALL_UNIT)
 
 
 @triton.jit
-def cluster_start(cluster, n_q):
-    return tl.minimum(cluster * tl.cdiv(n_q, _unit(n_q)) // cluster_count(n_q) * _unit(n_q), n_q)
+def cluster_start(cluster, seqlen_q):
+    return tl.minimum(
+        cluster * tl.cdiv(seqlen_q, _unit(seqlen_q)) // cluster_count(seqlen_q) * _unit(seqlen_q), seqlen_q
+    )
 
 
 @triton.jit
-def cluster_of(slot, n_q):
-    return ((slot // _unit(n_q) + 1) * cluster_count(n_q) - 1) // tl.cdiv(n_q, _unit(n_q))
+def cluster_of(slot, seqlen_q):
+    return ((slot // _unit(seqlen_q) + 1) * cluster_count(seqlen_q) - 1) // tl.cdiv(seqlen_q, _unit(seqlen_q))
 
 
 @triton.jit
@@ -37,18 +39,18 @@ def summary_stride(columns):
 
 
 @triton.jit
-def first_summary(head, cluster, n_q, columns):
+def first_summary(head, cluster, seqlen_q, columns):
     """The row of a cluster's first summary. `head` counts query heads from where the rows are counted."""
-    return (head * cluster_count(n_q) + cluster) * summary_stride(columns)
+    return (head * cluster_count(seqlen_q) + cluster) * summary_stride(columns)
 
 
 @triton.jit
-def load_moment(clusters, key_head, ROW: tl.constexpr, dims, DIM: tl.constexpr):
+def load_moment(clusters, key_head, ROW: tl.constexpr, dims, HEAD_DIM: tl.constexpr):
     """One row of the `moments`. `key_head` is counted through the batch."""
-    return tl.load(clusters.moments + (key_head * 4 + ROW) * DIM + dims, mask=dims < DIM, other=0.0)
+    return tl.load(clusters.moments + (key_head * 4 + ROW) * HEAD_DIM + dims, mask=dims < HEAD_DIM, other=0.0)
 
 
 @triton.jit
-def load_table(table, rows, dims, DIM: tl.constexpr):
+def load_table(table, rows, dims, HEAD_DIM: tl.constexpr):
     """Rows of a contiguous table, with zeros past its width."""
-    return tl.load(table + rows[:, None] * DIM + dims[None, :], mask=dims[None, :] < DIM, other=0.0)
+    return tl.load(table + rows[:, None] * HEAD_DIM + dims[None, :], mask=dims[None, :] < HEAD_DIM, other=0.0)

@@ -23,11 +23,11 @@ def zero_if_not_finite(x: Tensor) -> Tensor:
     return x.nan_to_num(0, 0, 0)
 
 
-def sample_rows(x: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def sample_rows(x: Tensor, valid: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """A fixed sample of each head's tokens in fp32, weights that add up to 1 over the real ones, and their mean."""
     tokens = scatter(torch.arange(SAMPLES, device=x.device)) * x.shape[2] // 65536
     rows = zero_if_not_finite(x[:, :, tokens].float())
-    weights = torch.ones_like(rows[..., :1]) if real is None else real[:, :, tokens, None].float()
+    weights = torch.ones_like(rows[..., :1]) if valid is None else valid[:, :, tokens, None].float()
     weights /= weights.sum(2, keepdim=True).clamp(min=1)
     return rows, weights, (rows * weights).sum(2, keepdim=True)
 
@@ -43,7 +43,7 @@ def exp_(x: Tensor) -> Tensor:
 
 def weighted_values(logits: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """The output and the log-sum-exp of each row, or zeros and -inf if it has no key. It overwrites the logits."""
-    top = logits.amax(-1, keepdim=True).clamp(min=-1e30)
-    weights = exp_(logits.sub_(top))
-    total = weights.sum(-1, keepdim=True)
-    return (weights @ v / total).where(total != 0, 0), top + total.log()
+    row_max = logits.amax(-1, keepdim=True).clamp(min=-1e30)
+    weights = exp_(logits.sub_(row_max))
+    row_sum = weights.sum(-1, keepdim=True)
+    return (weights @ v / row_sum).where(row_sum != 0, 0), row_max + row_sum.log()

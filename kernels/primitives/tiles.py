@@ -82,25 +82,25 @@ def address(x, b, h, tokens):
 
 
 @triton.jit
-def load_rows(x, b, h, tokens, real, dims, DIM: tl.constexpr, WIDTH: tl.constexpr = 0):
-    """Rows of one head, with zeros past its width and where `real` is false. `real` may be None.
+def load_rows(x, b, h, tokens, valid, dims, HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr = 0):
+    """Rows of one head, with zeros past its width and where `valid` is false. `valid` may be None.
 
-    WIDTH is the padded head size, where `dims` is only a part of it.
+    HEAD_DIM_PADDED is needed where `dims` is only a part of it.
     """
     pointers = address(x, b, h, tokens)[:, None] + dims[None, :].to(tl.int64) * x.dim
-    if real is not None:
-        rows = tl.load(pointers, mask=real[:, None] & (dims[None, :] < DIM), other=0.0)
-    elif DIM < max(WIDTH, dims.shape[0]):
-        rows = tl.load(pointers, mask=dims[None, :] < DIM, other=0.0)
+    if valid is not None:
+        rows = tl.load(pointers, mask=valid[:, None] & (dims[None, :] < HEAD_DIM), other=0.0)
+    elif HEAD_DIM < max(HEAD_DIM_PADDED, dims.shape[0]):
+        rows = tl.load(pointers, mask=dims[None, :] < HEAD_DIM, other=0.0)
     else:
         rows = tl.load(pointers)
     return rows
 
 
 @triton.jit
-def store_rows(x, b, h, tokens, real, dims, DIM: tl.constexpr, rows):
+def store_rows(x, b, h, tokens, valid, dims, HEAD_DIM: tl.constexpr, rows):
     pointers = address(x, b, h, tokens)[:, None] + dims[None, :].to(tl.int64) * x.dim
-    tl.store(pointers, rows.to(x.data.dtype.element_ty), mask=real[:, None] & (dims[None, :] < DIM))
+    tl.store(pointers, rows.to(x.data.dtype.element_ty), mask=valid[:, None] & (dims[None, :] < HEAD_DIM))
 
 
 @triton.jit
@@ -114,11 +114,11 @@ def tokens_in(order, b, h, slots, length):
 
 
 @triton.jit
-def flagged(flags, b, h, tokens, real):
-    """`real`, narrowed to the tokens that `flags` marks. `flags` may be None."""
+def flagged(flags, b, h, tokens, valid):
+    """`valid`, narrowed to the tokens that `flags` marks. `flags` may be None."""
     if flags is not None:
-        real = tl.load(address(flags, b, h, tokens), mask=real, other=0) != 0
-    return real
+        valid = tl.load(address(flags, b, h, tokens), mask=valid, other=0) != 0
+    return valid
 
 
 @triton.jit
@@ -132,41 +132,43 @@ def zero_if_not_finite(x):
 
 
 @triton.jit
-def _key_values(mask, b, h, columns, n_k):
-    return tl.load(address(mask.keys, b, h, columns * 0) + columns.to(tl.int64) * mask.keys.dim, columns < n_k, 0)
+def _key_values(mask, b, h, columns, seqlen_k):
+    return tl.load(address(mask.keys, b, h, columns * 0) + columns.to(tl.int64) * mask.keys.dim, columns < seqlen_k, 0)
 
 
 @triton.jit
-def visible_keys(mask, b, h, columns, n_k):
+def visible_keys(mask, b, h, columns, seqlen_k):
     """The part of a boolean mask that all rows share."""
     if mask.keys is not None and mask.floor is None:
-        return _key_values(mask, b, h, columns, n_k) != 0
+        return _key_values(mask, b, h, columns, seqlen_k) != 0
     else:
-        return columns < n_k
+        return columns < seqlen_k
 
 
 @triton.jit
-def apply_mask(s, mask, b, h, rows, columns, n_q, n_k, scale, visible=None):
+def apply_mask(s, mask, b, h, rows, columns, seqlen_q, seqlen_k, scale, visible=None):
     """Mask the unscaled products `s`. `rows` and `columns` broadcast to its shape, either way round.
 
     `visible` is `visible_keys`, where the caller has loaded it ahead.
     """
     if visible is None:
-        visible = visible_keys(mask, b, h, columns, n_k)
+        visible = visible_keys(mask, b, h, columns, seqlen_k)
     if mask.pairs is not None:
         pointers = address(mask.pairs, b, h, rows) + columns.to(tl.int64) * mask.pairs.dim
-        value = tl.load(pointers, visible & (rows < n_q), 0)
+        value = tl.load(pointers, visible & (rows < seqlen_q), 0)
         if mask.floor is None:
             visible = visible & (value != 0)
     if mask.floor is not None:
         if mask.keys is not None:
-            value = _key_values(mask, b, h, columns, n_k)
-        floor = tl.load(address(mask.floor, b, h, rows), rows < n_q, 0.0)
+            value = _key_values(mask, b, h, columns, seqlen_k)
+        floor = tl.load(address(mask.floor, b, h, rows), rows < seqlen_q, 0.0)
         s = ((s * scale + value.to(tl.float32)) - floor) * (1 / scale)
     for rule in tl.static_range(mask.rules):
-        label = tl.load(address(mask.labels, b, h, columns * 0 + rule) + columns * mask.labels.dim, columns < n_k, 0)
+        label = tl.load(
+            address(mask.labels, b, h, columns * 0 + rule) + columns * mask.labels.dim, columns < seqlen_k, 0
+        )
         bounds = address(mask.bounds, b, h, rows) + 2 * rule * mask.bounds.dim
-        least, greatest = tl.load(bounds, rows < n_q, 0), tl.load(bounds + mask.bounds.dim, rows < n_q, 0)
+        least, greatest = tl.load(bounds, rows < seqlen_q, 0), tl.load(bounds + mask.bounds.dim, rows < seqlen_q, 0)
         visible = visible & (label >= least) & (label <= greatest)
     if mask.causal:
         visible = visible & (columns <= rows)
@@ -174,21 +176,21 @@ def apply_mask(s, mask, b, h, rows, columns, n_q, n_k, scale, visible=None):
 
 
 @triton.jit
-def online_softmax(s, top, total, unit):
-    """One tile of the running softmax, in base 2: the logits are `s * unit`, with a positive `unit` for each row.
+def online_softmax(s, row_max, row_sum, scale_log2):
+    """One tile of the running softmax, in base 2: the logits are `s * unit`, with a positive `scale_log2` for each row.
 
     Returns the tile's weights, the factor for what was summed before, and the new maximum and total.
     """
-    new_top = tl.maximum(top, tl.max(s, 1) * unit)
-    p = tl.exp2(s * unit[:, None] - new_top[:, None])
-    decay = tl.exp2(top - new_top)
-    return p, decay, new_top, total * decay + tl.sum(p, 1)
+    new_max = tl.maximum(row_max, tl.max(s, 1) * scale_log2)
+    p = tl.exp2(s * scale_log2[:, None] - new_max[:, None])
+    alpha = tl.exp2(row_max - new_max)
+    return p, alpha, new_max, row_sum * alpha + tl.sum(p, 1)
 
 
 @triton.jit
-def add_biases(s, unit, biases):
+def add_biases(s, scale_log2, biases):
     """Base-2 logits with a bias for each column."""
-    return s * unit[:, None] + biases.to(tl.float32)[None, :]
+    return s * scale_log2[:, None] + biases.to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -206,15 +208,15 @@ def to_int8(x, largest):
 
 
 @triton.jit
-def scale_scores(s, unit, q_scales, k_scale, FOR_MASK: tl.constexpr):
-    """Undoes the rounding of INT8 products. Whatever a row shares goes into its `unit`, unless a mask follows."""
+def scale_scores(s, scale_log2, q_scales, k_scale, FOR_MASK: tl.constexpr):
+    """Undoes the rounding of INT8 products. Whatever a row shares goes into its `scale_log2`, unless a mask follows."""
     if FOR_MASK:
         s *= q_scales[:, None] * k_scale
     elif len(k_scale.shape) > 0:
-        s, unit = s * k_scale, unit * q_scales
+        s, scale_log2 = s * k_scale, scale_log2 * q_scales
     else:
-        unit *= q_scales * k_scale
-    return s, unit
+        scale_log2 *= q_scales * k_scale
+    return s, scale_log2
 
 
 @triton.jit

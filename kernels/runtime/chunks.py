@@ -42,11 +42,11 @@ def chunks(request: Request, size: int) -> Iterator[Heads]:
 
 def key_heads_at_once(request: Request) -> int:
     q, k, v, settings = request.q, request.k, request.v, request.settings
-    (n_q, dim), (n_k, value_dim), group = q.shape[2:], v.shape[2:], q.shape[1] // k.shape[1]
-    if not q.is_cuda and n_k > settings.block_size[1]:
+    (seqlen_q, dim), (seqlen_k, value_dim), group = q.shape[2:], v.shape[2:], q.shape[1] // k.shape[1]
+    if not q.is_cuda and seqlen_k > settings.block_size[1]:
         return 1  # a batched product on the CPU rounds differently, and a head must not depend on its neighbours
-    blocks = group * cdiv(n_q, settings.block_size[0]) * cdiv(n_k, settings.block_size[1])
-    queries, keys = group * n_q * dim * q.element_size(), n_k * (dim + value_dim) * q.element_size()
+    blocks = group * cdiv(seqlen_q, settings.block_size[0]) * cdiv(seqlen_k, settings.block_size[1])
+    queries, keys = group * seqlen_q * dim * q.element_size(), seqlen_k * (dim + value_dim) * q.element_size()
     quantized = keys if PRECISIONS[settings.precision].quantizes else 0
     workspace = 3 * blocks + quantized + method_of(settings).workspace(request)  # 3: the pattern and its lists
     count = math.prod(k.shape[:2])

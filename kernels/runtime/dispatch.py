@@ -27,7 +27,7 @@ T = TypeVar("T")
 # What is known of each variant of a kernel on each device: None once it has passed its test, or why it failed.
 verdicts: dict[tuple[torch.device, Name, Hashable], str | None] = {}
 forced: list[Name] = []  # shared by all threads, because autograd runs a GPU's backward pass on its own
-rehearsing: ContextVar[bool] = ContextVar("sparse_attn_rehearsing", default=False)
+warming_up: ContextVar[bool] = ContextVar("sparse_attn_warming_up", default=False)
 
 
 class FallbackWarning(UserWarning):
@@ -184,7 +184,7 @@ def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
             _test_once(x, backend, job)
             result = job.run(backend)
         except Exception as error:  # a compiler or a driver can fail in any way
-            if name == "plain" or isinstance(error, torch.OutOfMemoryError) or rehearsing.get():
+            if name == "plain" or isinstance(error, torch.OutOfMemoryError) or warming_up.get():
                 raise
             errors[name] = error
             continue
@@ -196,10 +196,10 @@ def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
 def _test_once(x: Tensor, backend: Backend, job: _Job[T]) -> None:
     key = (x.device, backend.name, job.variant)
     if backend.name == "plain":  # the others are tested against it
-        if rehearsing.get():
+        if warming_up.get():
             raise SelfTestError("the plain backend has no kernel to compile")
         tape.spoil()
-    elif key not in verdicts and rehearsing.get():
+    elif key not in verdicts and warming_up.get():
         with contextlib.suppress(SelfTestError):  # no kernel runs, so it fails
             job.test(backend)
     elif key not in verdicts and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):

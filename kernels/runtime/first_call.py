@@ -1,4 +1,4 @@
-"""Compiles a new kind of call's kernels side by side, after a rehearsal has found which it and its self-tests need."""
+"""Compiles a new kind of call's kernels side by side, after a warm-up has found which it and its self-tests need."""
 
 import contextlib
 import functools
@@ -31,23 +31,23 @@ def prepare(job: str, request: Request, function: Callable[[], Any]) -> None:
         return
     prepared.add(kind)
     with contextlib.suppress(Exception):  # the real call meets the same error, and reports it
-        _compile(rehearse(function), q.device)
+        _compile(warm_up(function), q.device)
 
 
-def rehearse(function: Callable[[], Any]) -> list[Callable[[], Any]]:
+def warm_up(function: Callable[[], Any]) -> list[Callable[[], Any]]:
     """For each kernel that `function` would launch, a function that compiles it and returns it. None of them runs."""
     compilers: list[Callable[[], Any]] = []
 
     def withhold(kernel: Any, programs: int, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         compilers.append(functools.partial(kernel.run, *arguments, grid=(programs,), warmup=True, **named))
 
-    tokens = watcher.set(withhold), dispatch.rehearsing.set(True)
+    tokens = watcher.set(withhold), dispatch.warming_up.set(True)
     try:
         with _ZeroedAllocations():
             function()
     finally:
         watcher.reset(tokens[0])
-        dispatch.rehearsing.reset(tokens[1])
+        dispatch.warming_up.reset(tokens[1])
     return compilers
 
 

@@ -10,7 +10,7 @@ from .. import private
 from ..planning.segments import find_segments
 from ..primitives.reference import spread_out
 from ..spec.masks import HIDING_BIAS, Mask
-from ..spec.pattern import PARTIAL, SKIP, SUMMARY, WHOLE, for_heads, per_block
+from ..spec.pattern import FULL, PARTIAL, SKIP, SUMMARY, for_heads, per_block
 from ..spec.planning import FLOOR, PROBES
 from ..spec.problem import Problem
 from ..spec.request import Request
@@ -21,22 +21,22 @@ RECORDING = 50021  # an offset into `scatter`, so that a record samples other ro
 
 def count_pairs(problem: Problem) -> tuple[Tensor, Tensor]:
     """Each head's query-key pairs that were computed exactly, and that were visible: fp64 (batch, heads)."""
-    blocks, (block_q, block_k), n_k = problem.blocks, problem.block_size, problem.k.shape[2]
+    blocks, (block_q, block_k), seqlen_k = problem.blocks, problem.block_size, problem.k.shape[2]
     device, mask = blocks.device, problem.mask
-    real = blocks.new_ones(problem.query_slots) if problem.q_order is None else problem.q_order[0, 0] >= 0
-    rows = per_block(real, block_q, 0, torch.sum).int()[:, None]
+    valid = blocks.new_ones(problem.query_slots) if problem.q_order is None else problem.q_order[0, 0] >= 0
+    rows = per_block(valid, block_q, 0, torch.sum).int()[:, None]
     if mask.depends_on_query:
-        states = mask.block_states(problem.query_slots, n_k, problem.block_size, device)
-        pairs = (states == WHOLE) * rows * block_k
+        states = mask.block_states(problem.query_slots, seqlen_k, problem.block_size, device)
+        pairs = (states == FULL) * rows * block_k
         for found in (states == PARTIAL).expand_as(pairs).nonzero().split(256):
             b, h, row, column = found.T[..., None, None]
             queries = row * block_q + torch.arange(block_q, device=device)[:, None]
             keys = column * block_k + torch.arange(block_k, device=device)
-            seen = _visible(mask, b, h, queries, keys) & (queries < problem.query_slots) & (keys < n_k)
+            seen = _visible(mask, b, h, queries, keys) & (queries < problem.query_slots) & (keys < seqlen_k)
             pairs[tuple(found.T)] = seen.sum((1, 2)).int()
     else:
-        seen = mask.real_keys(blocks.shape[1])
-        seen = blocks.new_ones(1, 1, n_k) if seen is None else seen
+        seen = mask.valid_keys(blocks.shape[1])
+        seen = blocks.new_ones(1, 1, seqlen_k) if seen is None else seen
         pairs = rows * per_block(seen, block_k, 2, torch.sum).int()[:, :, None]
     kept = [(((head != SKIP) & (head != SUMMARY)) * head_pairs).sum(2)
             for head, head_pairs in zip(blocks.unbind(1), pairs.expand_as(blocks).unbind(1))]  # fmt: skip
@@ -58,10 +58,12 @@ def by_chunk(error: Callable[[Request, Tensor], Tensor], request: Request, out: 
 
 def sampled_error(request: Request, out: Tensor) -> Tensor:
     """Returns each head's error (batch, heads) on sampled rows, which SDPA computes. The worst segment counts."""
-    (batch, heads, n_q, _), real, device = request.q.shape, request.real_queries, out.device
+    (batch, heads, seqlen_q, _), valid, device = request.q.shape, request.valid_queries, out.device
     states = request.states(request.mask) if request.mask.may_pack else out
-    segments = find_segments(request.problem(None), states, None if real is None else ~real, RECORDING)
-    rows = (segments.probes.long() if segments else spread_out(PROBES, n_q, device, RECORDING)[None, None])[..., None]
+    segments = find_segments(request.problem(None), states, None if valid is None else ~valid, RECORDING)
+    rows = (segments.probes.long() if segments else spread_out(PROBES, seqlen_q, device, RECORDING)[None, None])[
+        ..., None
+    ]
     b, h = torch.arange(batch, device=device).view(-1, 1, 1, 1), torch.arange(heads, device=device).view(-1, 1, 1)
     keys, mask = torch.arange(request.k.shape[2], device=device), request.mask
     if mask.floor is not None:  # SDPA must round the logits with the bias as it was given

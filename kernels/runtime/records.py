@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.pattern import PARTIAL, SKIP, WHOLE
+from ..spec.pattern import FULL, PARTIAL, SKIP
 from ..spec.problem import Problem
 from ..spec.reasons import Reason
 from ..spec.request import Plan, Request
@@ -122,7 +122,7 @@ class Recorder:
 
 
 def _is_exact(blocks: Tensor) -> Tensor:
-    return (blocks == WHOLE) | (blocks == PARTIAL)
+    return (blocks == FULL) | (blocks == PARTIAL)
 
 
 def _count_blocks(problem: Problem) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ from ..planning import Planner
 from ..planning.reference import PLANNER as REFERENCE
 from ..spec.checks import assert_near
 from ..spec.masks import Mask
-from ..spec.pattern import NARROW, PARTIAL, SKIP, SUMMARY, WHOLE, cdiv
+from ..spec.pattern import FULL, NARROW, PARTIAL, SKIP, SUMMARY, cdiv
 from ..spec.planning import Sloped
 from ..spec.problem import Problem
 from ..spec.summaries import Clusters
@@ -51,7 +51,7 @@ def check_summary_gradients(planner: Planner, like: Problem) -> None:
 def check_marking(planner: Planner, device: torch.device) -> None:
     with torch.device("cpu"):
         index = torch.tensor([[[[2, 0], [-1, 3]]]], dtype=torch.int32)
-        states = torch.full((1, 1, 1, 3), WHOLE, dtype=torch.uint8)
+        states = torch.full((1, 1, 1, 3), FULL, dtype=torch.uint8)
         assert_near([planner.mark_index(index.to(device), None, states.to(device))], [mark_index(index, None, states)])
 
 
@@ -70,7 +70,7 @@ def _problem(like: Problem) -> Problem:
     mask = Mask(causal=like.mask.causal)
     states = mask.block_states(TOKENS, TOKENS, like.block_size, q.device)
     shape = (1, 2, *(cdiv(TOKENS, size) for size in like.block_size))
-    dropped = (torch.rand(shape, generator=generator) < 0.5) & (states == WHOLE)
+    dropped = (torch.rand(shape, generator=generator) < 0.5) & (states == FULL)
     blocks = states.expand(shape).masked_fill(dropped, SUMMARY if like.summaries else SKIP)
     order = None if like.q_order is None else torch.randperm(TOKENS, generator=generator).int()[None, None]
     problem = Problem(q, k, v, q.shape[3] ** -0.5, mask, blocks, like.block_size, order, precision=like.precision)
@@ -78,7 +78,7 @@ def _problem(like: Problem) -> Problem:
     if like.summaries:
         problem.summaries = REFERENCE.summarise(problem, None, None, None if like.slope is None else Sloped()).summaries
     if like.narrow_blocks is not None:  # a PARTIAL block is half stood for
-        problem.blocks = blocks.masked_fill(dropped.roll(1, 3) & (blocks == WHOLE), PARTIAL)
+        problem.blocks = blocks.masked_fill(dropped.roll(1, 3) & (blocks == FULL), PARTIAL)
         halves = torch.arange(cdiv(TOKENS, NARROW)) % 2 == 1
         covered = problem.blocks.repeat_interleave(like.block_size[1] // NARROW, 3)[..., : len(halves)]
         problem.narrow_blocks = covered.masked_fill((covered == PARTIAL) & halves, SUMMARY)

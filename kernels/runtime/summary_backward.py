@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.pattern import NARROW, PARTIAL, SKIP, SUMMARY, WHOLE, block_means, for_heads, per_block, to_slots
+from ..spec.pattern import FULL, NARROW, PARTIAL, SKIP, SUMMARY, block_means, for_heads, per_block, to_slots
 from ..spec.planning import Summarised
 from ..spec.problem import Problem
 from ..spec.summaries import Clusters, clusters_of
@@ -44,32 +44,32 @@ def _kept(problem: Problem) -> Problem:
     kept = dataclasses.replace(problem, blocks=blocks, summaries=None, exact_rows=None, shares=None)
     if problem.is_narrow:
         parts = F.pad(blocks, (0, -blocks.shape[3] % (COVER // NARROW))).unflatten(3, (-1, COVER // NARROW))
-        kept.blocks = parts.amax(4).clamp_(max=PARTIAL) + (parts.amin(4) == WHOLE)
+        kept.blocks = parts.amax(4).clamp_(max=PARTIAL) + (parts.amin(4) == FULL)
         kept.block_size, kept.narrow_blocks = (problem.block_size[0], COVER), problem.blocks
     return kept
 
 
 def _add_through_slope(
-    problem: Problem, clusters: Clusters, real: Tensor | None, d_tilts: Tensor, dk: Tensor, dv: Tensor
+    problem: Problem, clusters: Clusters, valid: Tensor | None, d_tilts: Tensor, dk: Tensor, dv: Tensor
 ) -> None:
-    """A slope that was fitted to a sample stands for that of all the `real` keys, so they all share its gradient."""
+    """A slope that was fitted to a sample stands for that of all the `valid` keys, so they all share its gradient."""
     q, block = problem.q, problem.block_size[1]
     away = q - clusters.centres[:, :, clusters_of(torch.arange(q.shape[2], device=q.device), q.shape[2])]
-    count = problem.k.shape[2] if real is None else real.sum(2).clamp(min=1)[..., None, None]
+    count = problem.k.shape[2] if valid is None else valid.sum(2).clamp(min=1)[..., None, None]
     d_slope = ((away.mT @ d_tilts).unflatten(1, (-1, problem.group)).sum(2) * (problem.scale / count)).to(q.dtype)
     for gradient, x, factor in ((dk, problem.v, d_slope.mT), (dv, problem.k, d_slope)):
-        x = x - block_means(x, block, real).to(x.dtype).repeat_interleave(block, 2)[:, :, : x.shape[2]]
-        gradient += (x if real is None else x.where(real[..., None], 0)) @ factor
+        x = x - block_means(x, block, valid).to(x.dtype).repeat_interleave(block, 2)[:, :, : x.shape[2]]
+        gradient += (x if valid is None else x.where(valid[..., None], 0)) @ factor
 
 
 def _add_exact_rows(problem: Problem, slots: Tensor, rows: list[Tensor], gradients: list[Tensor]) -> None:
-    block_size, n_k, is_used = (
+    block_size, seqlen_k, is_used = (
         (problem.block_size[0], max(COVER, problem.block_size[1])),
         problem.k.shape[2],
         slots >= 0,
     )
-    mask = problem.mask.for_rows(slots, n_k)
-    states = mask.block_states(slots.shape[2], n_k, block_size, slots.device)
+    mask = problem.mask.for_rows(slots, seqlen_k)
+    states = mask.block_states(slots.shape[2], seqlen_k, block_size, slots.device)
     blocks = (states * per_block(is_used, block_size[0], 2, torch.any)[..., None]).contiguous()
     q, out, d_out, lse, d_lse = (to_slots(x, slots) for x in (problem.q, *rows))
     dense = Problem(

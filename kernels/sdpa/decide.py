@@ -149,4 +149,4 @@ def _unfit_for_method(
     method, mask = method_of(settings), call.attn_mask
     by_head = mask is not None and mask.dim() > 2 and call.enable_gqa and not same(mask.shape[-3], 1)
     lengths = call.query.shape[-2], call.key.shape[-2]
-    return method.obstacle(method.with_grid(settings, grid), *lengths, pads_only=not (by_row or by_head))
+    return method.fallback_reason(method.with_grid(settings, grid), *lengths, pads_only=not (by_row or by_head))

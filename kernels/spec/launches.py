@@ -1,4 +1,4 @@
-"""The one place where the runtime can step in on a kernel's launch, to rehearse it or to write it to a tape."""
+"""The one place where the runtime can step in on a kernel's launch, to warm it up or to write it to a tape."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

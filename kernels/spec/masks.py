@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .pattern import PARTIAL, WHOLE, cdiv, for_heads, per_block, to_slots
+from .pattern import FULL, PARTIAL, cdiv, for_heads, per_block, to_slots
 
 HIDING_BIAS = -9000.0  # at or under this a key's weight is 0 in fp32; older models mask with -10000
 
@@ -39,8 +39,8 @@ class Mask:
             return Mask(values, labels, bounds, causal)
         # A row of nothing but finfo.min is not empty in SDPA: it weighs all its keys. Subtracting the row's
         # top bias keeps that result, and keeps its log-sum-exp small enough to hold any precision.
-        top = values.amax(3, keepdim=True).to(torch.promote_types(values.dtype, torch.float32))
-        return Mask(values, labels, bounds, causal, top.where((top <= HIDING_BIAS) & top.isfinite(), 0))
+        largest = values.amax(3, keepdim=True).to(torch.promote_types(values.dtype, torch.float32))
+        return Mask(values, labels, bounds, causal, largest.where((largest <= HIDING_BIAS) & largest.isfinite(), 0))
 
     @property
     def depends_on_query(self) -> bool:
@@ -60,21 +60,21 @@ class Mask:
     def allows_reordering(self, key_heads: int) -> bool:
         return not self.depends_on_query and (self.values is None or self.values.shape[1] in (1, key_heads))
 
-    def real_keys(self, key_heads: int) -> Tensor | None:
+    def valid_keys(self, key_heads: int) -> Tensor | None:
         """Bool (batch or 1, key heads or 1, keys), false for padding. None where the mask names no padding."""
         if self.values is None or self.values.shape[2] > 1 or self.values.shape[1] not in (1, key_heads):
             return None
         row = self.values if self.floor is None else ~(self.values - self.floor <= HIDING_BIAS)
         return row[:, :, 0]
 
-    def real_queries(self, queries: int, keys: int, key_heads: int) -> Tensor | None:
+    def valid_queries(self, queries: int, keys: int, key_heads: int) -> Tensor | None:
         """The same for queries, by a guess: false where the token at a query's own place is hidden as a key."""
         is_chunk = queries < keys and self.depends_on_query and not self.causal  # the last tokens of a prompt so far
         if self.values is None or not (queries == keys or is_chunk):
             return None
         if self.values.shape[2] == 1:
-            real = self.real_keys(key_heads)
-            return None if real is None else real[..., keys - queries :]
+            valid = self.valid_keys(key_heads)
+            return None if valid is None else valid[..., keys - queries :]
         own = self.values[..., keys - queries :]
         seen = torch.stack([own.diagonal(0, 2, 3), own[:, :, 0], own[:, :, -1]])  # by itself, or by either end's row
         return (seen if self.floor is None else seen > HIDING_BIAS).any(0).any(1, keepdim=True)
@@ -110,8 +110,8 @@ class Mask:
         return dataclasses.replace(self, values=for_heads(row, heads)[:, :, None])
 
     def block_states(self, queries: int, keys: int, block_size: tuple[int, int], device: torch.device) -> Tensor:
-        """SKIP, PARTIAL or WHOLE: uint8 (batch or 1, heads or 1, query blocks or 1, key blocks)."""
-        states = torch.full((1, 1, 1, cdiv(keys, block_size[1])), WHOLE, dtype=torch.uint8, device=device)
+        """SKIP, PARTIAL or FULL: uint8 (batch or 1, heads or 1, query blocks or 1, key blocks)."""
+        states = torch.full((1, 1, 1, cdiv(keys, block_size[1])), FULL, dtype=torch.uint8, device=device)
         if keys % block_size[1]:
             states[..., -1].fill_(PARTIAL)
         if self.causal:

@@ -10,7 +10,7 @@ from torch import Tensor
 # The first three are ordered, so that `minimum` intersects two patterns.
 SKIP = 0
 PARTIAL = 1  # computed, with the mask applied pair by pair
-WHOLE = 2  # computed; every pair is visible
+FULL = 2  # computed; every pair is visible
 SUMMARY = 3  # every pair is visible, and a summary key stands in
 
 NARROW = 32  # a key block of this size is too narrow for a fast product, so a kernel gathers several into a tile
@@ -44,12 +44,12 @@ def pack(flags: Tensor) -> Tensor:
     return (flags.byte() << torch.arange(8, dtype=torch.uint8, device=flags.device)).sum(-1, dtype=torch.uint8)
 
 
-def block_means(x: Tensor, size: int, real: Tensor | None = None) -> Tensor:
-    """The fp32 mean of every `size` tokens, over those that `real` (batch or 1, heads or 1, tokens) marks."""
-    if real is None:
+def block_means(x: Tensor, size: int, valid: Tensor | None = None) -> Tensor:
+    """The fp32 mean of every `size` tokens, over those that `valid` (batch or 1, heads or 1, tokens) marks."""
+    if valid is None:
         return per_block(x, size, 2, lambda part, dim: part.mean(dim, dtype=torch.float32))
-    sums = per_block(x.where(real[..., None], 0), size, 2, lambda part, dim: part.sum(dim, dtype=torch.float32))
-    return sums / per_block(real, size, 2, torch.sum).clamp(min=1)[..., None]
+    sums = per_block(x.where(valid[..., None], 0), size, 2, lambda part, dim: part.sum(dim, dtype=torch.float32))
+    return sums / per_block(valid, size, 2, torch.sum).clamp(min=1)[..., None]
 
 
 def token_flags(spans: Iterable[tuple[int, int]], tokens: int, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""The numbers and types of planning, shared by its Triton kernels and their PyTorch twins."""
+"""The numbers and types of planning, shared by its Triton kernels and their PyTorch references."""
 
 from typing import Any, NamedTuple
 

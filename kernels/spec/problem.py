@@ -45,7 +45,7 @@ class Problem:
 
     @property
     def head_sizes(self) -> tuple[int, int, int, int]:
-        """What the kernels call DIM, VALUE_DIM, WIDTH and VALUE_WIDTH."""
+        """What the kernels call HEAD_DIM and VALUE_DIM, and then each padded."""
         dim, value_dim = self.q.shape[3], self.v.shape[3]
         return dim, value_dim, padded(dim), padded(value_dim)
 
@@ -58,10 +58,10 @@ class Problem:
         return None if self.summaries is None else self.summaries.slope
 
     @property
-    def real_keys(self) -> Tensor | None:
+    def valid_keys(self) -> Tensor | None:
         """Bool (batch or 1, key heads or 1, keys), false for a key that none of its query heads may see."""
-        real = self.mask.real_keys(self.q.shape[1])
-        return real if real is None or real.shape[1] == 1 else real.unflatten(1, (-1, self.group)).any(2)
+        valid = self.mask.valid_keys(self.q.shape[1])
+        return valid if valid is None or valid.shape[1] == 1 else valid.unflatten(1, (-1, self.group)).any(2)
 
     @property
     def group(self) -> int:

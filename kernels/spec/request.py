@@ -72,8 +72,8 @@ class Request:
     target: Tensor | None = None  # one fp32 number: the error that this call aims for
 
     @property
-    def real_queries(self) -> Tensor | None:
-        return self.mask.real_queries(self.q.shape[2], self.k.shape[2], self.k.shape[1])
+    def valid_queries(self) -> Tensor | None:
+        return self.mask.valid_queries(self.q.shape[2], self.k.shape[2], self.k.shape[1])
 
     @property
     def trains_causally(self) -> bool:

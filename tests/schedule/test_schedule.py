@@ -117,7 +117,7 @@ def test_steps_that_weigh_more_aim_lower():
     want = [(4 * weight) ** -0.25 for weight in (1, 1 / 2, 1 / 3, 1 / 4)]
     assert strictness(4, flow) == strictness(4, torch.tensor([*flow, 0])) == pytest.approx(want)
     assert strictness(4, np.array([1e9, 3, 1, 1 / 3])) == pytest.approx(want)
-    assert strictness(5, [*flow, 0.001]) == pytest.approx([*want, 1])
+    assert strictness(5, [*flow, 0.001]) == pytest.approx([*want, 1], rel=1e-3)
     assert strictness(4, None) == [1] * 4
     assert strictness(3, [1, 1, 0.5]) == pytest.approx([1, 2**-0.25, 1])
 

@@ -9,7 +9,7 @@ from ...primitives.launch import Kernel, sealed
 from ...primitives.tiles import LOG2E, apply_mask, mask_arguments, strided
 from ...spec.pattern import cdiv
 from ...spec.problem import Problem
-from ..lists import PARTIAL, WHOLE, build_lists, kept_keys, tile_start, tiles_of
+from ..lists import FULL, PARTIAL, build_lists, kept_keys, tile_start, tiles_of
 from ..portable.backward import load_statistics
 from .compat import barrier, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from .forward import enter_queries, fixed_settings
@@ -17,15 +17,15 @@ from .rows import (
     ROWS,
     allocate_rows,
     as_operand,
-    product_layout,
+    mma_layout,
     publish,
     read_rows,
     row_indices,
     write_rows,
     zero_rows,
 )
-from .scheduler import Sizes, programs, run_jobs
-from .stream import Config, acquire, describe, open_ring, release, slot_of, successor
+from .scheduler import Sizes, programs, run_work_tiles
+from .stream import Config, acquire, describe, open_pipeline, release, slot_of, successor
 
 
 class Call(NamedTuple):
@@ -42,59 +42,61 @@ class Call(NamedTuple):
 
 @gluon.jit
 def _load_queries(call, work, C: gl.constexpr):
-    q = read_rows(call.q, None, work.b, work.h, 0, work.first, work.n_q, C)
-    return q, read_rows(call.d_out, None, work.b, work.h, 0, work.first, work.n_q, C)
+    q = read_rows(call.q, None, work.b, work.h, 0, work.first, work.seqlen_q, C)
+    return q, read_rows(call.d_out, None, work.b, work.h, 0, work.first, work.seqlen_q, C)
 
 
 @gluon.jit
-def _start_product(rows, ring, feed, i, C: gl.constexpr):
-    unused = zero_rows(C.tile, product_layout(C.tile))
-    return warpgroup_mma(rows, acquire(ring, feed, i, C).permute((1, 0)), unused, use_acc=False, is_async=True)
+def _start_mma(rows, pipeline, feed, i, C: gl.constexpr):
+    unused = zero_rows(C.tile, mma_layout(C.tile))
+    return warpgroup_mma(rows, acquire(pipeline, feed, i, C).permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _weights(product, PENDING: gl.constexpr, call, work, feed, i, rows, log_total, KIND: gl.constexpr, C: gl.constexpr):
+def _weights(product, PENDING: gl.constexpr, call, work, feed, i, rows, log_sum, KIND: gl.constexpr, C: gl.constexpr):
     """Waits for `product`, behind which PENDING more are in flight."""
     if KIND == PARTIAL:
-        lanes = gl.arange(0, C.tile, gl.SliceLayout(0, product_layout(C.tile)))
+        lanes = gl.arange(0, C.tile, gl.SliceLayout(0, mma_layout(C.tile)))
         columns = tile_start(feed.loop, i, C.block, C.tile) + lanes
-        visible = kept_keys(call.narrow_blocks, call.mask, work.b, work.h, work.first, columns, work.n_k)[None, :]
+        visible = kept_keys(call.narrow_blocks, call.mask, work.b, work.h, work.first, columns, work.seqlen_k)[None, :]
     s = warpgroup_mma_wait(PENDING, deps=[product])
     if KIND == PARTIAL:
-        s = apply_mask(s, call.mask, work.b, work.h, rows[:, None], columns[None, :], work.n_q, work.n_k, work.scale,
-                       visible)  # fmt: skip
-    return gl.exp2(s * (work.scale * LOG2E) - log_total[:, None])
+        s = apply_mask(
+            s, call.mask, work.b, work.h, rows[:, None], columns[None, :], work.seqlen_q, work.seqlen_k, work.scale,
+            visible,
+        )  # fmt: skip
+    return gl.exp2(s * (work.scale * LOG2E) - log_sum[:, None])
 
 
 @gluon.jit
 def _query_gradient(call, work, held, _shared, feed, keys, values, buffer, C: gl.constexpr):
     """A tile's last product waits for the next tile, so that the tensor cores have work during its exponentials."""
     TYPE: gl.constexpr = keys.source.dtype
-    SCORES: gl.constexpr = product_layout(C.tile)
-    OUTPUT: gl.constexpr = product_layout(C.width)
+    SCORES: gl.constexpr = mma_layout(C.tile)
+    OUTPUT: gl.constexpr = mma_layout(C.width)
     rows = work.first + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
-    log_total, delta = load_statistics(call.stats, work.b, work.h, rows)
+    log_sum, delta = load_statistics(call.stats, work.b, work.h, rows)
     publish(buffer, held[0])
     queries = buffer.load(gl.DotOperandLayout(0, SCORES, 2))
     barrier()
     publish(buffer, held[1])  # dO stays here: in registers it is no faster, and on Triton 3.9 it spills
 
     acc = zero_rows(C.width, OUTPUT)
-    for kind in gl.static_range(PARTIAL, WHOLE + 1):
+    for kind in gl.static_range(PARTIAL, FULL + 1):
         first, end = tiles_of(feed.loop, kind)
         if first < end:
             next_values = successor(feed, first, C)
-            product = _start_product(queries, keys, feed, first, C)
-            d_product = _start_product(buffer, values, feed, first, C)
-            p = _weights(product, 1, call, work, feed, first, rows, log_total, kind, C)
+            product = _start_mma(queries, keys, feed, first, C)
+            d_product = _start_mma(buffer, values, feed, first, C)
+            p = _weights(product, 1, call, work, feed, first, rows, log_sum, kind, C)
             ds = as_operand(p * (warpgroup_mma_wait(0, deps=[d_product]) - delta[:, None]), TYPE, OUTPUT)
             release(values, feed, first, next_values, C)
             for i in range(first + 1, end):
                 next_keys, next_values = next_values, successor(feed, i, C)
-                product = _start_product(queries, keys, feed, i, C)
-                d_product = _start_product(buffer, values, feed, i, C)
+                product = _start_mma(queries, keys, feed, i, C)
+                d_product = _start_mma(buffer, values, feed, i, C)
                 pending = warpgroup_mma(ds, slot_of(keys, feed, i - 1, C), acc, is_async=True)
-                p = _weights(product, 2, call, work, feed, i, rows, log_total, kind, C)
+                p = _weights(product, 2, call, work, feed, i, rows, log_sum, kind, C)
                 p *= warpgroup_mma_wait(1, deps=[d_product]) - delta[:, None]
                 release(values, feed, i, next_values, C)
                 acc = warpgroup_mma_wait(0, deps=[pending])
@@ -107,18 +109,20 @@ def _query_gradient(call, work, held, _shared, feed, keys, values, buffer, C: gl
 
 @gluon.jit
 def _store_query_gradient(call, work, dq, buffer, C: gl.constexpr):
-    tokens, dims = row_indices(None, work.b, work.h, work.first, work.n_q, C.width)
+    tokens, dims = row_indices(None, work.b, work.h, work.first, work.seqlen_q, C.width)
     write_rows(call.dq, work.b, work.h, tokens, dims, C.dim, dq, buffer)
 
 
 @Kernel
-@gluon.jit(do_not_specialize=["jobs", "heads", "group", "n_q", "n_k"])
-def sparse_attn_hopper_backward_dq(k, v, call, scale, jobs, heads, group, n_q, n_k, C: gl.constexpr):
-    sizes = Sizes(scale, jobs, heads, group, n_q, n_k)
-    keys, values = open_ring(k, None, C), open_ring(v, None, C)
+@gluon.jit(do_not_specialize=["work_tiles", "heads", "group", "seqlen_q", "seqlen_k"])
+def sparse_attn_hopper_backward_dq(k, v, call, scale, work_tiles, heads, group, seqlen_q, seqlen_k, C: gl.constexpr):
+    sizes = Sizes(scale, work_tiles, heads, group, seqlen_q, seqlen_k)
+    keys, values = open_pipeline(k, None, C), open_pipeline(v, None, C)
     buffer = allocate_rows(C.width, k.dtype)
-    run_jobs(enter_queries, _load_queries, _query_gradient, _store_query_gradient, call, sizes, keys, values, buffer,
-             allocate_rows(C.width, k.dtype) if C.groups == 2 else buffer, C)  # fmt: skip
+    run_work_tiles(
+        enter_queries, _load_queries, _query_gradient, _store_query_gradient, call, sizes, keys, values, buffer,
+        allocate_rows(C.width, k.dtype) if C.groups == 2 else buffer, C,
+    )  # fmt: skip
 
 
 def configure(problem: Problem) -> Config:
@@ -127,14 +131,14 @@ def configure(problem: Problem) -> Config:
 
 
 def query_gradient(problem: Problem, d_out: Tensor, stats: Tensor) -> Tensor:
-    batch, heads, n_q, _ = problem.q.shape
+    batch, heads, seqlen_q, _ = problem.q.shape
     config = configure(problem)
     dq = torch.empty_like(problem.q)
-    lists, jobs = build_lists(problem.blocks), batch * heads * cdiv(n_q, config.held_block)
+    lists, work_tiles = build_lists(problem.blocks), batch * heads * cdiv(seqlen_q, config.held_block)
     tensors = strided(problem.q), strided(d_out), strided(stats)
     call = Call(*tensors, mask_arguments(problem.mask), strided(problem.narrow_blocks), lists, strided(dq))
-    sparse_attn_hopper_backward_dq[programs(jobs, config, dq.device)](
-        describe(problem.k, config), describe(problem.v, config), sealed(call), problem.scale, jobs, heads,
-        problem.group, n_q, problem.k.shape[2], config, **config.options,
+    sparse_attn_hopper_backward_dq[programs(work_tiles, config, dq.device)](
+        describe(problem.k, config), describe(problem.v, config), sealed(call), problem.scale, work_tiles, heads,
+        problem.group, seqlen_q, problem.k.shape[2], config, **config.options,
     )  # fmt: skip
     return dq

@@ -20,7 +20,7 @@ reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.sh
 
 @builtin
 def async_add(descriptor, place, source, _semantic=None):
-    """The copy engine's atomic addition, which Triton 3.6 compiles and has no name for."""
+    """TMA's atomic addition, which Triton 3.6 compiles and has no name for."""
     place = _semantic._convert_to_ir_values(place, require_i64=False)
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, place, source.handle)
 

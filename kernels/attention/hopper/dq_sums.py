@@ -1,6 +1,6 @@
 """The fifth product: the kernel that holds keys also finds each tile's part of dQ, and adds it to sums in fp32.
 
-The copy engine does the atomic additions, so their order, and the last bits of dQ, vary from run to run. The sums are
+TMA does the atomic additions, so their order, and the last bits of dQ, vary from run to run. The sums are
 squares of 64 queries by 64 channels, each in the order of a product's registers, which spares the loop a transpose.
 The L2 cache limits the additions, so two groups add once for their 128 keys. The method is FlashAttention 3's.
 """
@@ -26,10 +26,10 @@ from .compat import (
     tma,
     warpgroup_mma,
 )
-from .rows import ROWS, afresh, product_layout, zero_rows
+from .rows import ROWS, afresh, mma_layout, zero_rows
 
 WIDTH = gl.constexpr(128)  # the padded head size
-LINE = gl.constexpr(256)  # numbers: the widest box that the copy engine takes
+LINE = gl.constexpr(256)  # numbers: the widest box that TMA takes
 LINES = gl.constexpr(ROWS.value**2 // LINE.value)  # in a square
 
 
@@ -72,19 +72,19 @@ def extend_buffers(buffers, others, sums):
 
 @gluon.jit
 def meet():
-    """A barrier for both groups, without the producer. After it, the copy engine has read their last squares."""
+    """A barrier for both groups, without the producer. After it, TMA has read their last squares."""
     tma.store_wait(0)
     gl.inline_asm_elementwise("bar.sync 8, 256;", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
-def start_product(buffers, ds, i):
+def start_mma(buffers, ds, i):
     """`ds` is keys by queries, and only shared memory can transpose it."""
     own, other = buffers.ds.index(i & 1), buffers.other_ds.index(i & 1)
     own.store(ds)
     fence_async_shared()
     meet()
-    unused = zero_rows(ROWS, product_layout(ROWS))
+    unused = zero_rows(ROWS, mma_layout(ROWS))
     pending = warpgroup_mma(own.permute((1, 0)), afresh(buffers.half, i), unused, use_acc=False, is_async=True)
     return warpgroup_mma(other.permute((1, 0)), afresh(buffers.other_half, i), pending, is_async=True)
 
@@ -99,19 +99,19 @@ def add_square(buffers, square, first_query, half):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "n_q", "tiles"])
-def sparse_attn_hopper_finish_dq(sums, dq, scale, heads, n_q, tiles, DIM: tl.constexpr):
+@triton.jit(do_not_specialize=["heads", "seqlen_q", "tiles"])
+def sparse_attn_hopper_finish_dq(sums, dq, scale, heads, seqlen_q, tiles, DIM: tl.constexpr):
     tile, b, h = place(tiles, heads)
     squares = tl.load(sums + tl.program_id(0).to(tl.int64) * (ROWS * WIDTH) + tl.arange(0, ROWS * WIDTH))
     gradient = squares.reshape(WIDTH // 8, 4, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(ROWS, WIDTH) * scale
     rows, dims = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    store_rows(dq, b, h, rows, rows < n_q, dims, DIM, gradient)
+    store_rows(dq, b, h, rows, rows < seqlen_q, dims, DIM, gradient)
 
 
 def finish(problem: Problem, sums: Tensor) -> Tensor:
-    (batch, heads, n_q, dim), tiles = problem.q.shape, sums.shape[2] // ROWS.value
+    (batch, heads, seqlen_q, dim), tiles = problem.q.shape, sums.shape[2] // ROWS.value
     dq = torch.empty_like(problem.q)
     sparse_attn_hopper_finish_dq[batch * heads * tiles](
-        sums, strided(dq), problem.scale, heads, n_q, tiles, dim, num_warps=8
+        sums, strided(dq), problem.scale, heads, seqlen_q, tiles, dim, num_warps=8
     )
     return dq

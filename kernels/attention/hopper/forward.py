@@ -20,10 +20,10 @@ from ...primitives.tiles import (
 from ...spec.pattern import cdiv, padded
 from ...spec.problem import Problem
 from ..lists import (
+    FULL,
     OWN_END,
     PARTIAL,
     SUMMARY,
-    WHOLE,
     Loop,
     build_lists,
     start_loop,
@@ -37,15 +37,15 @@ from .compat import gl, gluon, warpgroup_mma
 from .rows import (
     ROWS,
     allocate_rows,
+    mma_layout,
     per_row,
-    product_layout,
     publish,
     read_rows,
     row_indices,
     write_rows,
     zero_rows,
 )
-from .scheduler import Sizes, Work, programs, run_jobs
+from .scheduler import Sizes, Work, programs, run_work_tiles
 from .softmax import run_tiles
 from .stream import (
     Config,
@@ -53,7 +53,7 @@ from .stream import (
     acquire,
     can_stream,
     describe,
-    open_ring,
+    open_pipeline,
     produce_for_pair,
     ready_barriers,
     release,
@@ -74,30 +74,30 @@ class Call(NamedTuple):
 
 
 @gluon.jit
-def enter_queries(call, sizes, job, offset, first_turn, C: gl.constexpr):
-    """The work and the feed of the group `offset` rows into a job. The last pair may lack its second block."""
-    tiles = gl.cdiv(sizes.n_q, C.groups * ROWS)
-    tile, b, h = place_of(job, tiles, sizes.heads)
+def enter_queries(call, sizes, work_tile, offset, first_turn, C: gl.constexpr):
+    """The work and the feed of the group `offset` rows into a work tile. The last pair may lack its second block."""
+    tiles = gl.cdiv(sizes.seqlen_q, C.groups * ROWS)
+    tile, b, h = place_of(work_tile, tiles, sizes.heads)
     first_row = (tiles - 1 - tile) * (C.groups * ROWS) + offset  # causal attention's longest rows go first
-    rows, columns = gl.cdiv(sizes.n_q, C.held_block), gl.cdiv(sizes.n_k, C.block)
+    rows, columns = gl.cdiv(sizes.seqlen_q, C.held_block), gl.cdiv(sizes.seqlen_k, C.block)
     row = (b * sizes.heads + h) * rows + gl.minimum(first_row // C.held_block, rows - 1)
-    loop, n_q = start_loop(call.lists, row, columns, C.block, C.tile, OWN_END, C.summaries), sizes.n_q
+    loop, seqlen_q = start_loop(call.lists, row, columns, C.block, C.tile, OWN_END, C.summaries), sizes.seqlen_q
     if C.paired or C.selective:
         exists = (first_row // C.held_block < rows).to(gl.int32)
         if C.selective:
             exists *= gl.load(call.active + b * sizes.heads + h).to(gl.int32)
-            n_q *= exists
-        loop = Loop(loop.entries, loop.whole * exists, loop.summary * exists, loop.end * exists, loop.first_summary)
+            seqlen_q *= exists
+        loop = Loop(loop.entries, loop.full * exists, loop.summary * exists, loop.end * exists, loop.first_summary)
     if C.sloped:
-        loop = Loop(loop.entries, loop.whole, loop.summary, loop.end + 1, loop.first_summary)
+        loop = Loop(loop.entries, loop.full, loop.summary, loop.end + 1, loop.first_summary)
     key_head = h.to(gl.int32) // sizes.group
-    work = Work(b, h, key_head.to(gl.int64), n_q, sizes.n_k, sizes.scale, first_row, row)
-    return work, Feed(loop, b.to(gl.int32), key_head, sizes.n_k, first_turn)
+    work = Work(b, h, key_head.to(gl.int64), seqlen_q, sizes.seqlen_k, sizes.scale, first_row, row)
+    return work, Feed(loop, b.to(gl.int32), key_head, sizes.seqlen_k, first_turn)
 
 
 @gluon.jit
 def _load_queries(call, work, C: gl.constexpr):
-    return read_rows(call.q, call.q_order, work.b, work.h, work.key_head, work.first, work.n_q, C)
+    return read_rows(call.q, call.q_order, work.b, work.h, work.key_head, work.first, work.seqlen_q, C)
 
 
 @gluon.jit
@@ -107,7 +107,7 @@ def _times_slope(queries, feed, keys, values, C: gl.constexpr):
     acquire(keys, feed, last, C)
     release(keys, feed, last, nothing, C)
     slope = acquire(values, feed, last, C).slice(0, C.width)
-    product = warpgroup_mma(queries, slope, zero_rows(C.width, product_layout(C.width)), use_acc=False)
+    product = warpgroup_mma(queries, slope, zero_rows(C.width, mma_layout(C.width)), use_acc=False)
     release(values, feed, last, nothing, C)
     return product
 
@@ -115,8 +115,8 @@ def _times_slope(queries, feed, keys, values, C: gl.constexpr):
 @gluon.jit
 def _attend(call, work, queries, shared, feed, keys, values, buffers, C: gl.constexpr):
     """One group's output and log-sum-exp. `shared` is the feed that it shares with its pair."""
-    SCORES: gl.constexpr = product_layout(C.tile, 256 // C.score_bits)
-    OUTPUT: gl.constexpr = product_layout(C.width)
+    SCORES: gl.constexpr = mma_layout(C.tile, 256 // C.score_bits)
+    OUTPUT: gl.constexpr = mma_layout(C.width)
     q_scales, offset = 1.0, 0.0
     if C.int8:
         if C.sloped:
@@ -130,40 +130,43 @@ def _attend(call, work, queries, shared, feed, keys, values, buffers, C: gl.cons
         queries = queries.load(gl.DotOperandLayout(0, SCORES, 32 // C.score_bits))
 
     rows = work.first + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
-    top = gl.full([ROWS], NO_MAXIMUM, gl.float32, gl.SliceLayout(1, SCORES))
-    total = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
+    row_max = gl.full([ROWS], NO_MAXIMUM, gl.float32, gl.SliceLayout(1, SCORES))
+    row_sum = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, SCORES))
     acc = zero_rows(C.width, OUTPUT)
     if C.paired:
         if shared.loop.end > 0:
-            acc, top, total = run_tiles(acc, top, total, queries, q_scales, rows, call, work, shared, keys, values,
-                                        shared.loop.whole, shared.loop.end, WHOLE, C)  # fmt: skip
+            acc, row_max, row_sum = run_tiles(
+                acc, row_max, row_sum, queries, q_scales, rows, call, work, shared, keys, values, shared.loop.full,
+                shared.loop.end, FULL, C,
+            )  # fmt: skip
     OWN: gl.constexpr = C.own
-    for kind in gl.static_range(PARTIAL, (SUMMARY if C.summaries else WHOLE) + 1):
+    for kind in gl.static_range(PARTIAL, (SUMMARY if C.summaries else FULL) + 1):
         first, end = tiles_of(feed.loop, kind)
         if kind == SUMMARY:
             end -= C.sloped
-        kept_top, kept_total = top, total
+        kept_max, kept_sum = row_max, row_sum
         if first < end:
-            acc, top, total = run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, values,
-                                        first, end, kind, OWN)  # fmt: skip
-    totals = per_row(total, OUTPUT)[:, None]
-    acc *= gl.where(totals == 0, 0.0, 1 / totals)
-    share = summaries_share(top, total, kept_top, kept_total)
+            acc, row_max, row_sum = run_tiles(
+                acc, row_max, row_sum, queries, q_scales, rows, call, work, feed, keys, values, first, end, kind, OWN,
+            )  # fmt: skip
+    row_sums = per_row(row_sum, OUTPUT)[:, None]
+    acc *= gl.where(row_sums == 0, 0.0, 1 / row_sums)
+    share = summaries_share(row_max, row_sum, kept_max, kept_sum)
     if C.sloped:
         acc += per_row(share, OUTPUT)[:, None] * _times_slope(buffers[0], feed, keys, values, C)
-    return acc, (top + gl.log2(total)) * (1 / LOG2E) + offset * work.scale, share
+    return acc, (row_max + gl.log2(row_sum)) * (1 / LOG2E) + offset * work.scale, share
 
 
 @gluon.jit
 def _store(call, work, results, buffers, C: gl.constexpr):
     out, lse, share = results
-    tokens, dims = row_indices(call.q_order, work.b, work.key_head, work.first, work.n_q, C.width)
+    tokens, dims = row_indices(call.q_order, work.b, work.key_head, work.first, work.seqlen_q, C.width)
     rows = work.first + gl.arange(0, ROWS, lse.type.layout)
-    row_tokens = tokens_in(call.q_order, work.b, work.key_head, rows, work.n_q)
+    row_tokens = tokens_in(call.q_order, work.b, work.key_head, rows, work.seqlen_q)
     write_rows(call.results.out, work.b, work.h, tokens, dims, C.dim, out, buffers[0])
     gl.store(address(call.results.lse, work.b, work.h, row_tokens), lse, mask=row_tokens >= 0)
     if call.results.shares is not None:
-        gl.store(address(call.results.shares, work.b, work.h, rows), share, mask=rows < work.n_q)
+        gl.store(address(call.results.shares, work.b, work.h, rows), share, mask=rows < work.seqlen_q)
 
 
 @gluon.jit
@@ -174,13 +177,13 @@ def _attend_once(call, work, shared, feed, keys, values, buffers, C: gl.constexp
 
 @gluon.jit
 def _run_pair(call, sizes, keys, values, buffers, other_buffers, C: gl.constexpr):
-    """A pair leaves the ring out of phase, so its program takes no second job."""
+    """A pair leaves the pipeline out of phase, so its program takes no second work tile."""
     work, even = enter_queries(call, sizes, gl.program_id(0), 0, 0, C)
     other_work, odd = enter_queries(call, sizes, gl.program_id(0), ROWS, 0, C)
-    loop = start_shared_loop(call.lists, work.row, gl.cdiv(work.n_k, C.block), C.block, C.tile)
-    shared = Feed(loop, even.batch, even.head, work.n_k, 0)
-    even = Feed(even.loop, even.batch, even.head, work.n_k, loop.end)
-    odd = Feed(odd.loop, even.batch, even.head, work.n_k, loop.end + 1)
+    loop = start_shared_loop(call.lists, work.row, gl.cdiv(work.seqlen_k, C.block), C.block, C.tile)
+    shared = Feed(loop, even.batch, even.head, work.seqlen_k, 0)
+    even = Feed(even.loop, even.batch, even.head, work.seqlen_k, loop.end)
+    odd = Feed(odd.loop, even.batch, even.head, work.seqlen_k, loop.end + 1)
     ready_barriers()
     gl.warp_specialize(
         [
@@ -201,17 +204,20 @@ def _allocate(TYPE: gl.constexpr, C: gl.constexpr):
 
 
 @Kernel
-@gluon.jit(do_not_specialize=["jobs", "heads", "group", "n_q", "n_k"])
-def sparse_attn_hopper_forward(k, v, summary_k, summary_v, slope, call, scale, jobs, heads, group, n_q, n_k,
-                               C: gl.constexpr):  # fmt: skip
-    sizes = Sizes(scale, jobs, heads, group, n_q, n_k)
-    keys, values = open_ring(k, summary_k, C), open_ring(v, summary_v, C, slope)
+@gluon.jit(do_not_specialize=["work_tiles", "heads", "group", "seqlen_q", "seqlen_k"])
+def sparse_attn_hopper_forward(
+    k, v, summary_k, summary_v, slope, call, scale, work_tiles, heads, group, seqlen_q, seqlen_k, C: gl.constexpr,
+):  # fmt: skip
+    sizes = Sizes(scale, work_tiles, heads, group, seqlen_q, seqlen_k)
+    keys, values = open_pipeline(k, summary_k, C), open_pipeline(v, summary_v, C, slope)
     buffers = _allocate(v.dtype, C)
     other_buffers = _allocate(v.dtype, C) if C.groups == 2 else buffers
     if C.paired:
         _run_pair(call, sizes, keys, values, buffers, other_buffers, C)
     else:
-        run_jobs(enter_queries, _load_queries, _attend, _store, call, sizes, keys, values, buffers, other_buffers, C)
+        run_work_tiles(
+            enter_queries, _load_queries, _attend, _store, call, sizes, keys, values, buffers, other_buffers, C
+        )
 
 
 def supports(problem: Problem) -> bool:
@@ -249,14 +255,14 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     prepared = prepare(problem)
     streamed = [describe(x, config, by_block=True) for x in (prepared.k, prepared.v)]
     streamed += [describe(x, config) for x in (prepared.summary_k, prepared.summary_v, problem.slope)]
-    jobs = batch * heads * cdiv(problem.query_slots, 64 * config.groups)
+    work_tiles = batch * heads * cdiv(problem.query_slots, 64 * config.groups)
     call = Call(
         strided(problem.q), strided(problem.q_order), prepared.int8, mask_arguments(problem.mask), lists,
         problem.active, portable.result_arguments(problem, out, lse),
     )  # fmt: skip
-    sparse_attn_hopper_forward[programs(jobs, config, out.device)](
-        *streamed, sealed(call), problem.scale, jobs, heads, problem.group, problem.query_slots, problem.k.shape[2],
-        config, **config.options,
+    sparse_attn_hopper_forward[programs(work_tiles, config, out.device)](
+        *streamed, sealed(call), problem.scale, work_tiles, heads, problem.group, problem.query_slots,
+        problem.k.shape[2], config, **config.options,
     )  # fmt: skip
     if config.frozen:
         portable.launch(problem, prepared, lists, out, lse, redo=True)

@@ -7,7 +7,7 @@ ROWS = gl.constexpr(64)
 
 
 @gluon.constexpr_function
-def product_layout(columns, depth=16):
+def mma_layout(columns, depth=16):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, depth])
 
 
@@ -18,14 +18,14 @@ def memory_layout(width):
 
 
 @gluon.jit
-def allocate_rows(WIDTH: gl.constexpr, TYPE: gl.constexpr):
-    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], TYPE)
-    return gl.allocate_shared_memory(TYPE, [ROWS, WIDTH], layout)
+def allocate_rows(HEAD_DIM_PADDED: gl.constexpr, TYPE: gl.constexpr):
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, HEAD_DIM_PADDED], TYPE)
+    return gl.allocate_shared_memory(TYPE, [ROWS, HEAD_DIM_PADDED], layout)
 
 
 @gluon.jit
-def allocate_two(WIDTH: gl.constexpr, TYPE: gl.constexpr):
-    return allocate_rows(WIDTH, TYPE), allocate_rows(WIDTH, TYPE)
+def allocate_two(HEAD_DIM_PADDED: gl.constexpr, TYPE: gl.constexpr):
+    return allocate_rows(HEAD_DIM_PADDED, TYPE), allocate_rows(HEAD_DIM_PADDED, TYPE)
 
 
 @gluon.jit
@@ -35,11 +35,11 @@ def afresh(buffer, i):
 
 
 @gluon.jit
-def row_indices(order, b, h, first, length, WIDTH: gl.constexpr):
+def row_indices(order, b, h, first, length, HEAD_DIM_PADDED: gl.constexpr):
     """The tokens of slots `first` onwards, and the channels, in the layout of memory."""
-    layout: gl.constexpr = memory_layout(WIDTH)
+    layout: gl.constexpr = memory_layout(HEAD_DIM_PADDED)
     slots = first + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-    return tokens_in(order, b, h, slots, length), gl.arange(0, WIDTH, gl.SliceLayout(0, layout))
+    return tokens_in(order, b, h, slots, length), gl.arange(0, HEAD_DIM_PADDED, gl.SliceLayout(0, layout))
 
 
 @gluon.jit
@@ -57,12 +57,12 @@ def read_rows(x, order, b, h, order_head, first, length, C: gl.constexpr):
 
 
 @gluon.jit
-def write_rows(x, b, h, tokens, dims, DIM: gl.constexpr, acc, buffer):
+def write_rows(x, b, h, tokens, dims, HEAD_DIM: gl.constexpr, acc, buffer):
     """Store an accumulator, by way of a buffer that is no longer needed, so that the stores are wide."""
     barrier()
     buffer.store(acc.to(buffer.dtype))
     barrier()
-    store_rows(x, b, h, tokens, tokens >= 0, dims, DIM, buffer.load(memory_layout(buffer.shape[1])))
+    store_rows(x, b, h, tokens, tokens >= 0, dims, HEAD_DIM, buffer.load(memory_layout(buffer.shape[1])))
 
 
 @gluon.jit

@@ -1,8 +1,8 @@
-"""Hands out the jobs of a launch. A job is one row of the lists, for one warp group or two.
+"""The tile scheduler. A work tile is one row of the lists, for one warp group or two.
 
 A new program would leave the tensor cores idle for microseconds, until its first tiles had arrived. So a program with
-two groups stays on its SM: its producer warp takes a ticket for the next job, posts it to the groups, and streams on
-while they finish the job before. Lone groups need none of this, because several share an SM.
+two groups is persistent: its producer warp takes the next work tile from a counter, posts it to the groups, and streams
+on while they finish the one before. Lone groups need none of this, because several share an SM.
 """
 
 import functools
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..lists import TICKETS
+from ..lists import TILE_COUNTER
 from .compat import barrier, gl, gluon, mbarrier
 from .rows import ROWS
 from .stream import Config, barriers, fill, next_turn, produce, ready_barriers
@@ -18,11 +18,11 @@ from .stream import Config, barriers, fill, next_turn, produce, ready_barriers
 
 class Sizes(NamedTuple):
     scale: Any
-    jobs: Any
+    work_tiles: Any
     heads: Any
     group: Any
-    n_q: Any
-    n_k: Any
+    seqlen_q: Any
+    seqlen_k: Any
 
 
 class Work(NamedTuple):
@@ -31,8 +31,8 @@ class Work(NamedTuple):
     b: Any
     h: Any
     key_head: Any
-    n_q: Any
-    n_k: Any
+    seqlen_q: Any
+    seqlen_k: Any
     scale: Any
     first: Any  # of the slots that it holds
     row: Any  # of the lists
@@ -44,8 +44,8 @@ class Mailbox(NamedTuple):
     empty: Any
 
 
-def programs(jobs: int, config: Config, device: torch.device) -> int:
-    return min(jobs, _sm_count(device)) if config.groups == 2 and not config.paired else jobs
+def programs(work_tiles: int, config: Config, device: torch.device) -> int:
+    return min(work_tiles, _sm_count(device)) if config.groups == 2 and not config.paired else work_tiles
 
 
 @functools.cache
@@ -55,14 +55,14 @@ def _sm_count(device: torch.device) -> int:
 
 @gluon.jit
 def _produce(ENTER: gl.constexpr, call, sizes, mailbox, first, second, C: gl.constexpr):
-    """A program's own number is its first job."""
-    job, done, turn = gl.program_id(0), 0, 0
-    while job < sizes.jobs:
-        feed = ENTER(call, sizes, job, 0, turn, C)[1]
+    """A program's own number is its first work tile."""
+    work_tile, done, turn = gl.program_id(0), 0, 0
+    while work_tile < sizes.work_tiles:
+        feed = ENTER(call, sizes, work_tile, 0, turn, C)[1]
         produce(first, second, feed, C)
-        job = gl.atomic_add(call.lists.ends + TICKETS, 1, sem="relaxed") + gl.num_programs(0)
+        work_tile = gl.atomic_add(call.lists.ends + TILE_COUNTER, 1, sem="relaxed") + gl.num_programs(0)
         mbarrier.wait(mailbox.empty, (done & 1) ^ 1)
-        mailbox.slot.store(gl.full([1], job, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+        mailbox.slot.store(gl.full([1], work_tile, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
         barrier()
         mbarrier.arrive(mailbox.full, count=1)
         done, turn = done + 1, next_turn(feed, C)
@@ -71,27 +71,29 @@ def _produce(ENTER: gl.constexpr, call, sizes, mailbox, first, second, C: gl.con
 @gluon.jit
 def _consume(ENTER: gl.constexpr, LOAD: gl.constexpr, COMPUTE: gl.constexpr, STORE: gl.constexpr, call, sizes, offset,
           mailbox, first, second, buffers, C: gl.constexpr):  # fmt: skip
-    """The next job's rows are on their way while this one's results are stored."""
-    job, done = gl.program_id(0), 0
-    work, feed = ENTER(call, sizes, job, offset, job * 0, C)
+    """The next work tile's rows are on their way while this one's results are stored."""
+    work_tile, done = gl.program_id(0), 0
+    work, feed = ENTER(call, sizes, work_tile, offset, work_tile * 0, C)
     held = LOAD(call, work, C)
-    while job < sizes.jobs:
+    while work_tile < sizes.work_tiles:
         results = COMPUTE(call, work, held, feed, feed, first, second, buffers, C)
         mbarrier.wait(mailbox.full, done & 1)
-        job = gl.sum(mailbox.slot.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+        work_tile = gl.sum(mailbox.slot.load(gl.BlockedLayout([1], [32], [4], [0])), 0)
         barrier()
         mbarrier.arrive(mailbox.empty, count=1)
         finished, done = work, done + 1
-        work, feed = ENTER(call, sizes, gl.minimum(job, sizes.jobs - 1), offset, next_turn(feed, C), C)
+        work, feed = ENTER(call, sizes, gl.minimum(work_tile, sizes.work_tiles - 1), offset, next_turn(feed, C), C)
         held = LOAD(call, work, C)
         STORE(call, finished, results, buffers, C)
         barrier()
 
 
 @gluon.jit
-def run_jobs(ENTER: gl.constexpr, LOAD: gl.constexpr, COMPUTE: gl.constexpr, STORE: gl.constexpr, call, sizes, first,
-             second, buffers, other_buffers, C: gl.constexpr):  # fmt: skip
-    """A kernel, from its four parts. ENTER gives a job's work and feed, and LOAD the rows that a group holds."""
+def run_work_tiles(
+    ENTER: gl.constexpr, LOAD: gl.constexpr, COMPUTE: gl.constexpr, STORE: gl.constexpr, call, sizes, first, second,
+    buffers, other_buffers, C: gl.constexpr,
+):  # fmt: skip
+    """A kernel, from its four parts. ENTER gives a work tile's work and feed, and LOAD the rows that a group holds."""
     if C.groups == 1:
         work, feed = ENTER(call, sizes, gl.program_id(0), 0, 0, C)
         ready_barriers()

@@ -1,6 +1,6 @@
 """The forward kernel's loop. While a tile's softmax runs, the tensor cores finish the tile before it.
 
-bf16 has fp32's range, so its weights need not be under 1. After the first whole or summary tile the maximum is
+bf16 has fp32's range, so its weights need not be under 1. After the first full or summary tile the maximum is
 frozen, which saves finding it and rescaling the output: a third of the loop's instructions. A row whose later
 logits outgrow even that range is flagged, and the portable kernel does it again.
 """
@@ -15,9 +15,9 @@ from ...primitives.tiles import (
     visible_keys,
 )
 from ..lists import (
+    FULL,
     PARTIAL,
     SUMMARY,
-    WHOLE,
     ask_to_redo,
     summary_biases,
     tile_blocks,
@@ -38,17 +38,17 @@ from .stream import (
 
 
 @gluon.jit
-def _before_product(call, work, feed, i, blocks, KIND: gl.constexpr, SCORES: gl.constexpr, C: gl.constexpr):
+def _before_mma(call, work, feed, i, blocks, KIND: gl.constexpr, SCORES: gl.constexpr, C: gl.constexpr):
     """The loads that tile `i`'s softmax needs, started before the wait for its product."""
     lanes = gl.arange(0, C.tile, gl.SliceLayout(0, SCORES))
     columns = tile_columns(feed.loop, i, blocks, lanes, KIND, C.block)
     by_key, k_scale = 0.0, 1.0
     if KIND == PARTIAL:
-        by_key = visible_keys(call.mask, work.b, work.h, columns, work.n_k)[None, :]
+        by_key = visible_keys(call.mask, work.b, work.h, columns, work.seqlen_k)[None, :]
     if KIND == SUMMARY:
-        by_key = summary_biases(call.lists, work.row, gl.cdiv(work.n_k, C.block), feed.loop, i, lanes)
+        by_key = summary_biases(call.lists, work.row, gl.cdiv(work.seqlen_k, C.block), feed.loop, i, lanes)
     if C.int8:
-        k_scale = tile_scales(call.int8, work.b, work.key_head, blocks, lanes, work.n_k, KIND, C.block)
+        k_scale = tile_scales(call.int8, work.b, work.key_head, blocks, lanes, work.seqlen_k, KIND, C.block)
     return columns, by_key, k_scale
 
 
@@ -56,18 +56,20 @@ def _before_product(call, work, feed, i, blocks, KIND: gl.constexpr, SCORES: gl.
 def _logits(s, work, mask, rows, q_scales, loaded, KIND: gl.constexpr, C: gl.constexpr):
     """A tile's product, masked, and each row's factor from it to base-2 logits."""
     columns, by_key, k_scale = loaded
-    unit = gl.full(rows.shape, LOG2E, gl.float32, rows.type.layout) * work.scale
+    scale_log2 = gl.full(rows.shape, LOG2E, gl.float32, rows.type.layout) * work.scale
     if s.dtype == gl.int32:
-        s, unit = scale_scores(s.to(gl.float32), unit, q_scales, k_scale, KIND == PARTIAL)
+        s, scale_log2 = scale_scores(s.to(gl.float32), scale_log2, q_scales, k_scale, KIND == PARTIAL)
     if KIND == PARTIAL:
-        s = apply_mask(s, mask, work.b, work.h, rows[:, None], columns[None, :], work.n_q, work.n_k, work.scale, by_key)
+        s = apply_mask(
+            s, mask, work.b, work.h, rows[:, None], columns[None, :], work.seqlen_q, work.seqlen_k, work.scale, by_key
+        )
     if KIND == SUMMARY:
-        s, unit = add_biases(s, unit, by_key), gl.full(rows.shape, 1, gl.float32, rows.type.layout)
-    return s, unit
+        s, scale_log2 = add_biases(s, scale_log2, by_key), gl.full(rows.shape, 1, gl.float32, rows.type.layout)
+    return s, scale_log2
 
 
 @gluon.jit
-def run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, values, first, end,
+def run_tiles(acc, row_max, row_sum, queries, q_scales, rows, call, work, feed, keys, values, first, end,
               KIND: gl.constexpr, C: gl.constexpr):  # fmt: skip
     """Add tiles `first` to `end`, which are all of one kind and at least one, to the running softmax."""
     SCORES: gl.constexpr = rows.type.layout.parent
@@ -78,36 +80,36 @@ def run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, 
     next_keys = successor(feed, first, C)
     blocks = tile_blocks(feed.loop, first, KIND, C.block, C.tile)
     upcoming = tile_blocks(feed.loop, first + 1, KIND, C.block, C.tile)
-    loaded = _before_product(call, work, feed, first, blocks, KIND, SCORES, C)
+    loaded = _before_mma(call, work, feed, first, blocks, KIND, SCORES, C)
     s = warpgroup_mma(queries, acquire(keys, feed, first, C).permute((1, 0)), unused, use_acc=False)
     release(keys, feed, first, next_keys, C)
-    s, unit = _logits(s, work, call.mask, rows, q_scales, loaded, KIND, C)
-    if C.gathered > 1 and KIND == WHOLE:  # only a row's first tile can hold spare entries
-        s = gl.where(loaded[0][None, :] < work.n_k, s, -float("inf"))
-    p, decay, top, total = online_softmax(s, top, total, unit)
+    s, scale_log2 = _logits(s, work, call.mask, rows, q_scales, loaded, KIND, C)
+    if C.gathered > 1 and KIND == FULL:  # only a row's first tile can hold spare entries
+        s = gl.where(loaded[0][None, :] < work.seqlen_k, s, -float("inf"))
+    p, alpha, row_max, row_sum = online_softmax(s, row_max, row_sum, scale_log2)
     weights = as_operand(p, values.source.dtype, OUTPUT)
     if FROZEN:
-        acc *= per_row(decay, OUTPUT)[:, None]
+        acc *= per_row(alpha, OUTPUT)[:, None]
     sums = gl.zeros_like(thread_sums(p))
 
     for i in range(first + 1, end):
         next_values, next_keys = next_keys, successor(feed, i, C)
-        loaded = _before_product(call, work, feed, i, upcoming, KIND, SCORES, C)
+        loaded = _before_mma(call, work, feed, i, upcoming, KIND, SCORES, C)
         upcoming = tile_blocks(feed.loop, i + 1, KIND, C.block, C.tile)  # a tile ahead, so that no load waits for it
         product = warpgroup_mma(
             queries, acquire(keys, feed, i, C).permute((1, 0)), unused, use_acc=False, is_async=True
         )
         if not FROZEN:
-            acc *= per_row(decay, OUTPUT)[:, None]
+            acc *= per_row(alpha, OUTPUT)[:, None]
         pending = warpgroup_mma(weights, acquire(values, feed, i - 1, C), acc, is_async=True)
         tile = warpgroup_mma_wait(1, deps=[product])
         release(keys, feed, i, next_keys, C)
-        s, unit = _logits(tile, work, call.mask, rows, q_scales, loaded, KIND, C)
+        s, scale_log2 = _logits(tile, work, call.mask, rows, q_scales, loaded, KIND, C)
         if FROZEN:
-            p = gl.exp2(s * unit[:, None] - top[:, None])
+            p = gl.exp2(s * scale_log2[:, None] - row_max[:, None])
             sums += thread_sums(p)
         else:
-            p, decay, top, total = online_softmax(s, top, total, unit)
+            p, alpha, row_max, row_sum = online_softmax(s, row_max, row_sum, scale_log2)
         if C.overlap:  # a wait that passes at once, but that the assembler will not lift the next one over
             acquire(values, feed, i - 1, C)
         acc = warpgroup_mma_wait(0, deps=[pending])
@@ -115,10 +117,10 @@ def run_tiles(acc, top, total, queries, q_scales, rows, call, work, feed, keys, 
         weights = as_operand(p, values.source.dtype, OUTPUT)
 
     if not FROZEN:
-        acc *= per_row(decay, OUTPUT)[:, None]
+        acc *= per_row(alpha, OUTPUT)[:, None]
     acc = warpgroup_mma(weights, acquire(values, feed, end - 1, C), acc)
     release(values, feed, end - 1, next_keys, C)
     if FROZEN:
-        total += per_row(gl.sum(sums, 1), SCORES)
-        ask_to_redo(call.lists, work.row, rows, total)
-    return acc, top, total
+        row_sum += per_row(gl.sum(sums, 1), SCORES)
+        ask_to_redo(call.lists, work.row, rows, row_sum)
+    return acc, row_max, row_sum

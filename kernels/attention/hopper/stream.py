@@ -1,10 +1,10 @@
-"""Streams tiles of two tensors through shared memory with the copy engine (TMA), along a row of the lists.
+"""Streams tiles of two tensors through shared memory with TMA, along a row of the lists.
 
 A warp group computes on 64 rows. Two groups share their tiles, and a separate warp refills each slot once both
 have released it. A lone group refills its own slots, which leaves the registers for more programs on the SM.
 
 Blocks of 64 queries would each load their own keys, faster than the L2 cache can serve them. So two neighbouring
-blocks are paired: they first share the tiles that both keep, then take turns in the ring with their own.
+blocks are paired: they first share the tiles that both keep, then take turns in the pipeline with their own.
 
 Narrow blocks are gathered: each is copied to its own rows of a slot, in pieces as wide as the slot's swizzle.
 """
@@ -50,7 +50,7 @@ class Config:
     grouped: bool = False  # whether a loop runs through several heads
     sloped: bool = False  # whether a loop's last tile is the summaries' slope
     selective: bool = False  # whether only some heads are active
-    stride: int = 1  # 2 where the groups take turns in the ring
+    stride: int = 1  # 2 where the groups take turns in the pipeline
     noted: bool = False  # whether each streamed token brings one number in fp32
     fused: bool = False  # whether the kernel that holds keys sums dQ too
 
@@ -79,7 +79,7 @@ class Config:
         return {"num_warps": 4, "maxnreg": 168} if self.groups == 2 or self.width == 64 else {"num_warps": 4}
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     source: Any  # descriptors
     summaries: Any
     slope: Any
@@ -96,11 +96,11 @@ class Feed(NamedTuple):
     batch: Any
     head: Any
     head_tokens: Any  # where the loop runs through several heads, the tokens in each
-    first_turn: Any  # tiles that go through the ring before this loop's first
+    first_turn: Any  # tiles that go through the pipeline before this loop's first
 
 
 def can_stream(x: Tensor) -> bool:
-    """The copy engine wants contiguous rows that start on 16 bytes."""
+    """TMA wants contiguous rows that start on 16 bytes."""
     strides = [stride for size, stride in zip(x.shape[:3], x.stride()) if size > 1]
     return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and x.stride(2) > 0 and all(size % 8 == 0 for size in strides)
 
@@ -117,7 +117,7 @@ def describe(x: Tensor | None, config: Config, by_block: bool = False) -> Tensor
 
 
 def describe_notes(x: Tensor, config: Config) -> TensorDescriptor:
-    """Of contiguous fp32 (batch, heads, tokens in whole tiles)."""
+    """Of contiguous fp32 (batch, heads, tokens in full tiles)."""
     layout = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=3)
     return TensorDescriptor(x, list(x.shape), [x.shape[1] * x.shape[2], x.shape[2], 1], [1, 1, config.tile], layout)
 
@@ -136,7 +136,7 @@ def barriers(STAGES: gl.constexpr, COUNT: gl.constexpr):
 
 
 @gluon.jit
-def open_ring(source, summaries, C: gl.constexpr, slope=None, notes=None):
+def open_pipeline(source, summaries, C: gl.constexpr, slope=None, notes=None):
     slots = gl.allocate_shared_memory(source.dtype, [C.stages, 1, 1, C.tile, C.width], source.layout)
     full = barriers(C.stages, 1)
     # No unused barrier: its memory would be reused for tiles, which the hardware then corrupts now and then.
@@ -150,7 +150,7 @@ def open_ring(source, summaries, C: gl.constexpr, slope=None, notes=None):
     slope, note_slots = summaries if slope is None else slope, slots
     if C.noted:
         note_slots = gl.allocate_shared_memory(gl.float32, [C.stages, 1, 1, C.tile], notes.layout)
-    return Ring(source, summaries, slope, slots, pieces, notes if C.noted else source, note_slots, full, empty)
+    return Pipeline(source, summaries, slope, slots, pieces, notes if C.noted else source, note_slots, full, empty)
 
 
 @gluon.jit
@@ -175,7 +175,7 @@ def split_heads(feed, start, C: gl.constexpr):
 
 @gluon.jit
 def _turn(feed, i, C: gl.constexpr):
-    """Tile `i`'s stage of the ring, and the phase of its barriers."""
+    """Tile `i`'s stage of the pipeline, and the phase of its barriers."""
     turn = feed.first_turn + i * C.stride
     return turn % C.stages, (turn // C.stages) & 1
 
@@ -187,41 +187,43 @@ def _copy(source, batch, head, token, channel, full, slot, wanted):
 
 
 @gluon.jit
-def _gather(ring, feed, stage, blocks, full, C: gl.constexpr):
-    COLUMNS: gl.constexpr = ring.source.block_type.shape[3]
+def _gather(pipeline, feed, stage, blocks, full, C: gl.constexpr):
+    COLUMNS: gl.constexpr = pipeline.source.block_type.shape[3]
     PANELS: gl.constexpr = C.width // COLUMNS
     GATHERED: gl.constexpr = C.gathered
     for j in gl.static_range(GATHERED):
         token = ((blocks >> 16 * j).to(gl.int32) & 0xFFFF) * C.block
         for panel in gl.static_range(PANELS):
-            piece = ring.pieces.index((stage * PANELS + panel) * GATHERED + j)
-            _copy(ring.source, feed.batch, feed.head, token, panel * COLUMNS, full, piece, True)
+            piece = pipeline.pieces.index((stage * PANELS + panel) * GATHERED + j)
+            _copy(pipeline.source, feed.batch, feed.head, token, panel * COLUMNS, full, piece, True)
 
 
 @gluon.jit
-def _fetch(ring, feed, i, start, C: gl.constexpr):
+def _fetch(pipeline, feed, i, start, C: gl.constexpr):
     stage = _turn(feed, i, C)[0]
-    full, slot, loop = ring.full.index(stage), ring.slots.index(stage), feed.loop
-    TOKEN_BYTES: gl.constexpr = C.width * ring.source.dtype.primitive_bitwidth // 8 + 4 * C.noted
+    full, slot, loop = pipeline.full.index(stage), pipeline.slots.index(stage), feed.loop
+    TOKEN_BYTES: gl.constexpr = C.width * pipeline.source.dtype.primitive_bitwidth // 8 + 4 * C.noted
     mbarrier.expect(full, C.tile * TOKEN_BYTES, pred=i < loop.end)
     summary = loop.first_summary + (i - loop.summary) * C.tile
     if C.gathered > 1:  # so many copies that branches cost less than predicates
         if i < loop.summary:
-            _gather(ring, feed, stage, start, full, C)
+            _gather(pipeline, feed, stage, start, full, C)
         elif i < loop.end - C.sloped:
-            _copy(ring.summaries, feed.batch, feed.head, summary, 0, full, slot, True)
-        elif i < loop.end:  # the keys' ring keeps in step with a tile that nobody reads
-            _copy(ring.slope, feed.batch, feed.head, 0, 0, full, slot, True)
+            _copy(pipeline.summaries, feed.batch, feed.head, summary, 0, full, slot, True)
+        elif i < loop.end:  # the keys' pipeline keeps in step with a tile that nobody reads
+            _copy(pipeline.slope, feed.batch, feed.head, 0, 0, full, slot, True)
     else:
         head, start = split_heads(feed, start, C)
-        _copy(ring.source, feed.batch, head, start, 0, full, slot, i < loop.summary)
+        _copy(pipeline.source, feed.batch, head, start, 0, full, slot, i < loop.summary)
         if C.noted:
-            async_load(ring.notes, [feed.batch, head, start], full, ring.note_slots.index(stage), pred=i < loop.end)
+            async_load(
+                pipeline.notes, [feed.batch, head, start], full, pipeline.note_slots.index(stage), pred=i < loop.end
+            )
         if C.summaries:
             wanted = (i >= loop.summary) & (i < loop.end - C.sloped)
-            _copy(ring.summaries, feed.batch, head, summary, 0, full, slot, wanted)
+            _copy(pipeline.summaries, feed.batch, head, summary, 0, full, slot, wanted)
         if C.sloped:
-            _copy(ring.slope, feed.batch, head, 0, 0, full, slot, i == loop.end - 1)
+            _copy(pipeline.slope, feed.batch, head, 0, 0, full, slot, i == loop.end - 1)
 
 
 @gluon.jit
@@ -232,7 +234,7 @@ def next_turn(feed, C: gl.constexpr):
 
 @gluon.jit
 def ready_barriers():
-    fence_async_shared()  # the copy engine must see them as initialised
+    fence_async_shared()  # TMA must see them as initialised
     barrier()
 
 
@@ -258,14 +260,14 @@ def _refill(first, second, feed, i, C: gl.constexpr):
 
 @gluon.jit
 def produce(first, second, feed, C: gl.constexpr):
-    """The producer warp's whole job."""
+    """The producer warp's whole work tile."""
     for i in range(feed.loop.end):
         _refill(first, second, feed, i, C)
 
 
 @gluon.jit
 def produce_for_pair(first, second, shared, even, odd, C: gl.constexpr):
-    """The ring's stages are even in number, so a group that ends early leaves only slots of its own unused."""
+    """The pipeline's stages are even in number, so a group that ends early leaves only slots of its own unused."""
     OWN: gl.constexpr = C.own
     produce(first, second, shared, C)
     for i in range(gl.maximum(even.loop.end, odd.loop.end)):
@@ -276,22 +278,22 @@ def produce_for_pair(first, second, shared, even, odd, C: gl.constexpr):
 
 
 @gluon.jit
-def slot_of(ring, feed, i, C: gl.constexpr):
+def slot_of(pipeline, feed, i, C: gl.constexpr):
     """A tile that has been acquired."""
-    return ring.slots.index(_turn(feed, i, C)[0]).reshape([C.tile, C.width])
+    return pipeline.slots.index(_turn(feed, i, C)[0]).reshape([C.tile, C.width])
 
 
 @gluon.jit
-def acquire(ring, feed, i, C: gl.constexpr):
+def acquire(pipeline, feed, i, C: gl.constexpr):
     stage, phase = _turn(feed, i, C)
-    mbarrier.wait(ring.full.index(stage), phase)
-    return slot_of(ring, feed, i, C)
+    mbarrier.wait(pipeline.full.index(stage), phase)
+    return slot_of(pipeline, feed, i, C)
 
 
 @gluon.jit
-def read_notes(ring, feed, i, LAYOUT: gl.constexpr, C: gl.constexpr):
+def read_notes(pipeline, feed, i, LAYOUT: gl.constexpr, C: gl.constexpr):
     """Of a tile that has been acquired."""
-    slot = ring.note_slots.index(_turn(feed, i, C)[0])
+    slot = pipeline.note_slots.index(_turn(feed, i, C)[0])
     return reinterpret(slot, gl.float32, [C.tile], gl.SwizzledSharedLayout(1, 1, 1, [0])).load(LAYOUT)
 
 
@@ -302,9 +304,9 @@ def successor(feed, i, C: gl.constexpr):
 
 
 @gluon.jit
-def release(ring, feed, i, successor_start, C: gl.constexpr):
+def release(pipeline, feed, i, successor_start, C: gl.constexpr):
     if C.groups == 1:
         barrier()
-        _fetch(ring, feed, i + C.stages, successor_start, C)
+        _fetch(pipeline, feed, i + C.stages, successor_start, C)
     else:
-        mbarrier.arrive(ring.empty.index(_turn(feed, i, C)[0]), count=C.stride)  # a tile of its own counts for both
+        mbarrier.arrive(pipeline.empty.index(_turn(feed, i, C)[0]), count=C.stride)  # a tile of its own counts for both

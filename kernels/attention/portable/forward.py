@@ -29,11 +29,11 @@ from ...primitives.tiles import (
 from ...spec.pattern import cdiv
 from ...spec.problem import Problem
 from ..lists import (
+    FULL,
     GATHERED,
     NARROW,
     PARTIAL,
     SUMMARY,
-    WHOLE,
     Lists,
     Loop,
     ask_to_redo,
@@ -70,7 +70,7 @@ class Results(NamedTuple):
 
 
 @triton.jit
-def _int8_product(queries, k, RAISED: tl.constexpr):
+def _int8_mma(queries, k, RAISED: tl.constexpr):
     """In fp32. RAISED adds ZERO to it, which costs the caller nothing to take off with the row's maximum."""
     if RAISED:
         start = tl.full([queries.shape[0], k.shape[0]], ZERO_BITS, tl.int32)
@@ -80,130 +80,148 @@ def _int8_product(queries, k, RAISED: tl.constexpr):
 
 
 @triton.jit
-def _add_values(panels, decay, p, v, b, h, columns, real, VALUE_DIM: tl.constexpr, FP16_SUMS: tl.constexpr):
-    PANEL: tl.constexpr = panels[0].shape[1]
+def _add_values(accs, alpha, p, v, b, h, columns, valid, VALUE_DIM: tl.constexpr, FP16_SUMS: tl.constexpr):
+    PANEL: tl.constexpr = accs[0].shape[1]
     added = ()
-    for j in tl.static_range(len(panels)):
-        values = load_rows(v, b, h, columns, real, j * PANEL + tl.arange(0, PANEL), VALUE_DIM, len(panels) * PANEL)
+    for j in tl.static_range(len(accs)):
+        values = load_rows(v, b, h, columns, valid, j * PANEL + tl.arange(0, PANEL), VALUE_DIM, len(accs) * PANEL)
         if FP16_SUMS:  # of one tile only, so their rounding does not grow with the row
             of_tile = tl.dot(p.to(tl.float16), values, out_dtype=tl.float16)
-            panel = tl.fma(panels[j], decay[:, None], of_tile.to(tl.float32))
+            panel = tl.fma(accs[j], alpha[:, None], of_tile.to(tl.float32))
         else:
-            panel = tl.dot(p.to(values.dtype), values, panels[j] * decay[:, None])
+            panel = tl.dot(p.to(values.dtype), values, accs[j] * alpha[:, None])
         added += (panel,)  # type: ignore[assignment]
     return added
 
 
 @triton.jit
-def _add_slope(acc, q, slope, b, h, key_head, tokens, factor, channels, DIM: tl.constexpr, VALUE_DIM: tl.constexpr):
+def _add_slope(
+    acc, q, slope, b, h, key_head, tokens, factor, channels, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr
+):
     """acc + factor * q @ slope, a few rows at a time: they must fit beside a kernel's tiles in shared memory."""
     STEP: tl.constexpr = 32
     product = tl.zeros_like(acc)
-    for start in tl.range(0, DIM, STEP, num_stages=1):
+    for start in tl.range(0, HEAD_DIM, STEP, num_stages=1):
         part = start + tl.arange(0, STEP)
-        left = load_rows(q, b, h, tokens, tokens >= 0, part, DIM)
-        right = load_rows(slope, b, key_head, part, part < DIM, channels, VALUE_DIM)
+        left = load_rows(q, b, h, tokens, tokens >= 0, part, HEAD_DIM)
+        right = load_rows(slope, b, key_head, part, part < HEAD_DIM, channels, VALUE_DIM)
         product = tl.dot(left, right, product)
     return acc + factor * product
 
 
 @triton.jit
 def _attend(
-    tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, heads, group, n_q, n_k,
-    DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr, FROZEN: tl.constexpr,
+    tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, heads, group, seqlen_q,
+    seqlen_k, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
+    VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr,
+    TILE_K: tl.constexpr, FROZEN: tl.constexpr,
 ):  # fmt: skip
     key_head = h // group
-    row = (b * heads + h) * tl.cdiv(n_q, BLOCK_Q) + tile * TILE_Q // BLOCK_Q
-    loop = start_loop(lists, row, tl.cdiv(n_k, BLOCK_K), BLOCK_K, TILE_K, SUMMARIES=summaries is not None)
-    whole = loop.whole + FROZEN  # a tile that every row sees goes into the maximum
+    row = (b * heads + h) * tl.cdiv(seqlen_q, BLOCK_Q) + tile * TILE_Q // BLOCK_Q
+    loop = start_loop(lists, row, tl.cdiv(seqlen_k, BLOCK_K), BLOCK_K, TILE_K, SUMMARIES=summaries is not None)
+    full = loop.full + FROZEN  # a tile that every row sees goes into the maximum
     if BLOCK_K == NARROW:  # the spare entries need a mask
-        whole = tl.maximum(whole, GATHERED * BLOCK_K // TILE_K)
-    loop = Loop(loop.entries, tl.minimum(whole, loop.summary), loop.summary, loop.end, loop.first_summary)
+        full = tl.maximum(full, GATHERED * BLOCK_K // TILE_K)
+    loop = Loop(loop.entries, tl.minimum(full, loop.summary), loop.summary, loop.end, loop.first_summary)
 
-    rows, lanes, dims = tile * TILE_Q + tl.arange(0, TILE_Q), tl.arange(0, TILE_K), tl.arange(0, WIDTH)
-    tokens = tokens_in(q_order, b, key_head, rows, n_q)
-    queries = load_rows(q, b, h, tokens, tokens >= 0, dims, DIM)
+    rows, lanes, dims = tile * TILE_Q + tl.arange(0, TILE_Q), tl.arange(0, TILE_K), tl.arange(0, HEAD_DIM_PADDED)
+    tokens = tokens_in(q_order, b, key_head, rows, seqlen_q)
+    queries = load_rows(q, b, h, tokens, tokens >= 0, dims, HEAD_DIM)
     offset = tl.zeros([TILE_Q], tl.float32)
     if int8 is not None:
         queries, q_scales, offset = quantize_queries(queries, int8.centre, b, key_head, dims)
 
-    top = tl.full([TILE_Q], NO_MAXIMUM, tl.float32)
-    total = tl.zeros([TILE_Q], tl.float32)
+    row_max = tl.full([TILE_Q], NO_MAXIMUM, tl.float32)
+    row_sum = tl.zeros([TILE_Q], tl.float32)
     RAISED: tl.constexpr = FROZEN and int8 is not None and TILE_K <= BLOCK_K  # where a tile has one scale
     # Triton spreads a product that is wider than tall over warps by columns, and its weights then cross shared memory.
-    PANEL: tl.constexpr = min(VALUE_WIDTH, TILE_Q)
-    panels = (tl.zeros([TILE_Q, PANEL], tl.float32),) * (VALUE_WIDTH // PANEL)
-    for kind in tl.static_range(PARTIAL, (WHOLE if summaries is None else SUMMARY) + 1):
+    PANEL: tl.constexpr = min(VALUE_DIM_PADDED, TILE_Q)
+    accs = (tl.zeros([TILE_Q, PANEL], tl.float32),) * (VALUE_DIM_PADDED // PANEL)
+    for kind in tl.static_range(PARTIAL, (FULL if summaries is None else SUMMARY) + 1):
         first, end = tiles_of(loop, kind)
         source = summaries if kind == SUMMARY else keys
-        kept_top, kept_total, sums = top, total, tl.zeros([TILE_Q, 4], tl.float32)
+        kept_max, kept_sum, sums = row_max, row_sum, tl.zeros([TILE_Q, 4], tl.float32)
         upcoming = tile_blocks(loop, first, kind, BLOCK_K, TILE_K)
         for i in range(first, end):
             # Read a tile ahead, the list takes no stage from the pipeline of keys and values.
             blocks, upcoming = upcoming, tile_blocks(loop, i + 1, kind, BLOCK_K, TILE_K)
             columns = tile_columns(loop, i, blocks, lanes, kind, BLOCK_K)
-            real = columns < n_k if kind == PARTIAL else None
-            k = load_rows(source.k, b, key_head, columns, real, dims, DIM)
-            unit = tl.full([TILE_Q], LOG2E, tl.float32) * scale
+            valid = columns < seqlen_k if kind == PARTIAL else None
+            k = load_rows(source.k, b, key_head, columns, valid, dims, HEAD_DIM)
+            scale_log2 = tl.full([TILE_Q], LOG2E, tl.float32) * scale
             if int8 is None:
                 s = tl.dot(queries, k.T)
             else:
-                s = _int8_product(queries, k, RAISED and kind == WHOLE)
-                q_scales = tl.where(top > float("inf"), top, q_scales)  # never: this gives them the layout of `top`
-                k_scale = tile_scales(int8, b, key_head, blocks, lanes, n_k, kind, BLOCK_K)
-                s, unit = scale_scores(s, unit, q_scales, k_scale, kind == PARTIAL)
+                s = _int8_mma(queries, k, RAISED and kind == FULL)
+                q_scales = tl.where(
+                    row_max > float("inf"), row_max, q_scales
+                )  # never: this gives them the layout of `row_max`
+                k_scale = tile_scales(int8, b, key_head, blocks, lanes, seqlen_k, kind, BLOCK_K)
+                s, scale_log2 = scale_scores(s, scale_log2, q_scales, k_scale, kind == PARTIAL)
             if kind == PARTIAL:
-                s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale)
+                s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], seqlen_q, seqlen_k, scale)
             if kind == SUMMARY:
-                s = add_biases(s, unit, summary_biases(lists, row, tl.cdiv(n_k, BLOCK_K), loop, i, lanes))
-                unit = tl.full([TILE_Q], 1, tl.float32)
+                s = add_biases(s, scale_log2, summary_biases(lists, row, tl.cdiv(seqlen_k, BLOCK_K), loop, i, lanes))
+                scale_log2 = tl.full([TILE_Q], 1, tl.float32)
             if FROZEN and kind != PARTIAL:  # see `ask_to_redo`
-                p = tl.exp2(s * unit[:, None] - (top + ZERO * unit if RAISED and kind == WHOLE else top)[:, None])
-                decay, sums = tl.full([TILE_Q], 1, tl.float32), sums + thread_sums(p)
+                p = tl.exp2(
+                    s * scale_log2[:, None]
+                    - (row_max + ZERO * scale_log2 if RAISED and kind == FULL else row_max)[:, None]
+                )
+                alpha, sums = tl.full([TILE_Q], 1, tl.float32), sums + thread_sums(p)
             else:
-                p, decay, top, total = online_softmax(s, top, total, unit)
-            panels = _add_values(panels, decay, p, source.v, b, key_head, columns, real, VALUE_DIM, ranges is not None)
+                p, alpha, row_max, row_sum = online_softmax(s, row_max, row_sum, scale_log2)
+            accs = _add_values(accs, alpha, p, source.v, b, key_head, columns, valid, VALUE_DIM, ranges is not None)
         if FROZEN and kind != PARTIAL:
-            total += tl.sum(sums, 1)
+            row_sum += tl.sum(sums, 1)
 
     if FROZEN:
-        ask_to_redo(lists, row, rows, total)
-    tokens, share = tokens_in(q_order, b, key_head, rows, n_q), summaries_share(top, total, kept_top, kept_total)
-    for j in tl.static_range(len(panels)):
-        channels, result = j * PANEL + tl.arange(0, PANEL), panels[j] * tl.where(total == 0, 0, 1 / total)[:, None]
+        ask_to_redo(lists, row, rows, row_sum)
+    tokens, share = (
+        tokens_in(q_order, b, key_head, rows, seqlen_q),
+        summaries_share(row_max, row_sum, kept_max, kept_sum),
+    )
+    for j in tl.static_range(len(accs)):
+        channels, result = j * PANEL + tl.arange(0, PANEL), accs[j] * tl.where(row_sum == 0, 0, 1 / row_sum)[:, None]
         if ranges is not None:
-            result *= value_units(ranges, (b * heads + h) // group, channels, VALUE_WIDTH)
+            result *= value_units(ranges, (b * heads + h) // group, channels, VALUE_DIM_PADDED)
         if slope is not None:
-            result = _add_slope(result, q, slope, b, h, key_head, tokens, share[:, None], channels, DIM, VALUE_DIM)
+            result = _add_slope(result, q, slope, b, h, key_head, tokens, share[:, None], channels, HEAD_DIM, VALUE_DIM)
         store_rows(results.out, b, h, tokens, tokens >= 0, channels, VALUE_DIM, result)
-    tl.store(address(results.lse, b, h, tokens), (top + tl.log2(total)) / LOG2E + offset * scale, mask=tokens >= 0)
+    tl.store(
+        address(results.lse, b, h, tokens), (row_max + tl.log2(row_sum)) / LOG2E + offset * scale, mask=tokens >= 0
+    )
     if results.shares is not None:
-        tl.store(address(results.shares, b, h, rows), share, mask=rows < n_q)
+        tl.store(address(results.shares, b, h, rows), share, mask=rows < seqlen_q)
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "rows_to_check"])
+@triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k", "rows_to_check"])
 def sparse_attn_forward(
-    q, q_order, keys, summaries, slope, int8, ranges, mask, lists, active, results, scale, heads, group, n_q, n_k,
-    rows_to_check, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
-    BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr, TILE_K: tl.constexpr, FROZEN: tl.constexpr,
+    q, q_order, keys, summaries, slope, int8, ranges, mask, lists, active, results, scale, heads, group, seqlen_q,
+    seqlen_k, rows_to_check, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
+    VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr,
+    TILE_K: tl.constexpr, FROZEN: tl.constexpr,
 ):  # fmt: skip
     if rows_to_check is None:
-        tile, b, h = place(tl.cdiv(n_q, TILE_Q), heads)
+        tile, b, h = place(tl.cdiv(seqlen_q, TILE_Q), heads)
         if active is None or tl.load(active + b * heads + h) != 0:
-            _attend(tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, heads,
-                    group, n_q, n_k, DIM, VALUE_DIM, WIDTH, VALUE_WIDTH, BLOCK_Q, BLOCK_K, TILE_Q, TILE_K,
-                    FROZEN)  # fmt: skip
+            _attend(
+                tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, heads, group,
+                seqlen_q, seqlen_k, HEAD_DIM, VALUE_DIM, HEAD_DIM_PADDED, VALUE_DIM_PADDED, BLOCK_Q, BLOCK_K, TILE_Q,
+                TILE_K, FROZEN,
+            )  # fmt: skip
     else:
         rows = tl.program_id(0).to(tl.int64) + tl.arange(0, REDO_ROWS) * tl.num_programs(0)
         if tl.max(tl.load(redo_flag(lists, rows), mask=rows < rows_to_check, other=0), 0) != 0:
             for row in range(tl.program_id(0), rows_to_check, tl.num_programs(0)):
-                head = tl.cast(row // tl.cdiv(n_q, BLOCK_Q), tl.int64)
+                head = tl.cast(row // tl.cdiv(seqlen_q, BLOCK_Q), tl.int64)
                 if tl.load(redo_flag(lists, row)) != 0:
-                    _attend(row % tl.cdiv(n_q, BLOCK_Q), head // heads, head % heads, q, q_order, keys, summaries,
-                            slope, int8, ranges, mask, lists, results, scale, heads, group, n_q, n_k, DIM, VALUE_DIM,
-                            WIDTH, VALUE_WIDTH, BLOCK_Q, BLOCK_K, BLOCK_Q, TILE_K, False)  # fmt: skip
+                    _attend(
+                        row % tl.cdiv(seqlen_q, BLOCK_Q), head // heads, head % heads, q, q_order, keys, summaries,
+                        slope, int8, ranges, mask, lists, results, scale, heads, group, seqlen_q, seqlen_k, HEAD_DIM,
+                        VALUE_DIM, HEAD_DIM_PADDED, VALUE_DIM_PADDED, BLOCK_Q, BLOCK_K, BLOCK_Q, TILE_K, False,
+                    )  # fmt: skip
 
 
 def result_arguments(problem: Problem, out: Tensor, lse: Tensor) -> Results:

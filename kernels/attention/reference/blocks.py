@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...primitives.reference import exp_, weighted_values
 from ...private import cpu_flash_attention
-from ...spec.pattern import NARROW, PARTIAL, SUMMARY, WHOLE, cdiv, to_tokens
+from ...spec.pattern import FULL, NARROW, PARTIAL, SUMMARY, cdiv, to_tokens
 from ...spec.problem import Problem
 from ...spec.summaries import cluster_count, clusters_of, summary_stride
 from .quantize import round_keys, round_queries
@@ -70,7 +70,7 @@ def _row_groups(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_R
     keys, values = keys.flatten(0, 2), values.flatten(0, 2)
 
     blocks = problem.blocks.view(-1, columns)
-    counts = torch.cat([((part == PARTIAL) | (part == WHOLE)).sum(1) for part in blocks.split(256)])
+    counts = torch.cat([((part == PARTIAL) | (part == FULL)).sum(1) for part in blocks.split(256)])
     counts, by_count = counts.sort(descending=True, stable=True)
     widths, offsets, done = counts.tolist(), torch.arange(block_k, device=q.device), 0
     summary_blocks = cdiv(columns, block_k) if problem.summaries else 0

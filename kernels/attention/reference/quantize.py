@@ -20,9 +20,9 @@ def round_queries(q: Tensor) -> Tensor:
 def round_keys(problem: Problem, table: Tensor) -> tuple[Tensor, Tensor]:
     """Round a table (batch, key heads, blocks, size, dim) of keys about their centre, which comes back flat."""
     batch, heads, length, _ = problem.k.shape
-    real = problem.real_keys
-    centre = sample_rows(problem.k, real)[2].to(table.dtype)
-    used = (table.new_ones((), dtype=torch.bool) if real is None else real).expand(batch, heads, length)
+    valid = problem.valid_keys
+    centre = sample_rows(problem.k, valid)[2].to(table.dtype)
+    used = (table.new_ones((), dtype=torch.bool) if valid is None else valid).expand(batch, heads, length)
     used = F.pad(used, (0, -length % table.shape[3]))
     used = F.pad(used, (0, problem.summaries.k.shape[2] if problem.summaries else 0), value=True)
     used = F.pad(used, (0, table.shape[2:4].numel() - used.shape[2])).view(*table.shape[:4], 1)

@@ -42,13 +42,15 @@ def counted_probes(probed, of_probes, b, h, records, segment):
 
 
 @triton.jit
-def variations(probed, records, counted, WIDTH: tl.constexpr):
+def variations(probed, records, counted, HEAD_DIM_PADDED: tl.constexpr):
     """What each probe adds to the denominator: its squared distance from their mean, and the floor."""
     count = tl.maximum(tl.sum(counted.to(tl.float32), 0), 1)
     found = FLOOR * FLOOR * tl.load(probed.spreads + records)
-    for start in tl.static_range(0, WIDTH, PANEL):
+    for start in tl.static_range(0, HEAD_DIM_PADDED, PANEL):
         x = tl.load(
-            probed.outputs + records[:, None] * WIDTH + start + tl.arange(0, PANEL)[None, :], counted[:, None], 0.0
+            probed.outputs + records[:, None] * HEAD_DIM_PADDED + start + tl.arange(0, PANEL)[None, :],
+            counted[:, None],
+            0.0,
         )
         x -= tl.sum(x, 0)[None, :] / count
         found += tl.sum(x * x, 1)

@@ -54,9 +54,9 @@ class BlockSums(NamedTuple):
 
 
 @triton.jit
-def probe_slots(probes, b, h, i, n_q):
+def probe_slots(probes, b, h, i, seqlen_q):
     if probes.slots is None:
-        return spread_out(i, probes.count, n_q, probes.phase)
+        return spread_out(i, probes.count, seqlen_q, probes.phase)
     else:
         return tl.load(address(probes.slots, b, h, i))
 
@@ -72,11 +72,12 @@ def folded(x, probes, FOLD: tl.constexpr):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "capacity", "shards"])
+@triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k", "capacity", "shards"])
 def sparse_attn_exact_rows(
     q, q_order, k, v, int8, mask, probes, exact_rows, value_means, value_norms, parts, block_sums, scale, heads, group,
-    n_q, n_k, capacity, shards, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, FOLD: tl.constexpr,
+    seqlen_q, seqlen_k, capacity, shards, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, FOLD: tl.constexpr,
 ):  # fmt: skip
     row_tiles = tl.cdiv(probes.count + capacity, ROWS)
     job, b, h = place(row_tiles * shards, heads)
@@ -86,68 +87,70 @@ def sparse_attn_exact_rows(
         listed = entries - probes.count
         slots = tl.load(exact_rows + head * capacity + listed, mask=(listed >= 0) & (listed < capacity), other=-1)
     if probes.count > 0:
-        slots = tl.where(entries < probes.count, probe_slots(probes, b, h, entries % probes.count, n_q), slots)
+        slots = tl.where(entries < probes.count, probe_slots(probes, b, h, entries % probes.count, seqlen_q), slots)
     if tl.max(slots, 0) >= 0:
         rows, dims, value_dims, key_head = (
             tl.maximum(slots, 0),
-            tl.arange(0, WIDTH),
-            tl.arange(0, VALUE_WIDTH),
+            tl.arange(0, HEAD_DIM_PADDED),
+            tl.arange(0, VALUE_DIM_PADDED),
             h // group,
         )
-        queries = load_rows(q, b, h, tokens_in(q_order, b, key_head, rows, n_q), None, dims, DIM)
+        queries = load_rows(q, b, h, tokens_in(q_order, b, key_head, rows, seqlen_q), None, dims, HEAD_DIM)
         if int8 is not None:
             queries, q_scales, _offset = quantize_queries(queries, int8.centre, b, key_head, dims)
         row_max, row_sum = tl.full([ROWS], NO_MAXIMUM, tl.float32), tl.zeros([ROWS], tl.float32)
         scale_log2, acc, norms = (
             row_sum + scale * LOG2E,
-            tl.zeros([ROWS, VALUE_WIDTH], tl.float32),
+            tl.zeros([ROWS, VALUE_DIM_PADDED], tl.float32),
             tl.zeros([ROWS, 4], tl.float32),
         )
-        records, tiles = head * (probes.count + capacity) + entries, tl.cdiv(n_k, KEYS)
+        records, tiles = head * (probes.count + capacity) + entries, tl.cdiv(seqlen_k, KEYS)
         if block_sums is not None:
             mean = tl.load(value_means + head // group * VALUE_DIM + value_dims, value_dims < VALUE_DIM, 0.0)
             mean = folded(acc + mean[None, :], entries, FOLD)
         for tile in range(shard * tiles // shards, (shard + 1) * tiles // shards):
             columns = tile * KEYS + tl.arange(0, KEYS)
-            keys = load_rows(k, b, key_head, columns, columns < n_k, dims, DIM)
+            keys = load_rows(k, b, key_head, columns, columns < seqlen_k, dims, HEAD_DIM)
             if int8 is None:
                 s = tl.dot(queries, keys.T)
             else:
                 k_scale = tl.load(address(int8.key_scales, b, key_head, tl.cast(tile * KEYS // BLOCK_K, tl.int32)))
                 s = tl.dot(queries, keys.T, out_dtype=tl.int32).to(tl.float32) * (q_scales * k_scale)[:, None]
-            s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], n_q, n_k, scale)
+            s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], seqlen_q, seqlen_k, scale)
             p, alpha, row_max, row_sum = online_softmax(s, row_max, row_sum, scale_log2)
             if probes.count > 0:
-                of_keys = tl.load(value_norms + head // group * n_k + columns, mask=columns < n_k, other=0.0)
+                of_keys = tl.load(value_norms + head // group * seqlen_k + columns, mask=columns < seqlen_k, other=0.0)
                 norms = norms * alpha[:, None] + thread_sums(p * of_keys[None, :])
-            values = load_rows(v, b, key_head, columns, columns < n_k, value_dims, VALUE_DIM)
+            values = load_rows(v, b, key_head, columns, columns < seqlen_k, value_dims, VALUE_DIM)
             if block_sums is None:
                 acc = tl.dot(p.to(values.dtype), values, acc * alpha[:, None])
             else:
                 added, weight = tl.dot(p.to(values.dtype), values), tl.sum(p.to(values.dtype).to(tl.float32), 1)
                 acc, run = acc * alpha[:, None] + added, records * tiles + tile
-                channels = run[:, None] * (VALUE_WIDTH // FOLD) + tl.arange(0, VALUE_WIDTH // FOLD)[None, :]
+                channels = run[:, None] * (VALUE_DIM_PADDED // FOLD) + tl.arange(0, VALUE_DIM_PADDED // FOLD)[None, :]
                 tl.store(block_sums.outputs + channels, folded(added, entries, FOLD) - weight[:, None] * mean)
                 tl.store(block_sums.weights + 2 * run, weight)
                 tl.store(block_sums.weights + 2 * run + 1, row_max)
         records = records * shards + shard
-        tl.store(parts.outputs + records[:, None] * VALUE_WIDTH + value_dims[None, :], acc, mask=(slots >= 0)[:, None])
+        tl.store(
+            parts.outputs + records[:, None] * VALUE_DIM_PADDED + value_dims[None, :], acc, mask=(slots >= 0)[:, None]
+        )
         tl.store(parts.softmaxes + 3 * records, row_sum, mask=slots >= 0)
         tl.store(parts.softmaxes + 3 * records + 1, row_max, mask=slots >= 0)
         tl.store(parts.softmaxes + 3 * records + 2, tl.sum(norms, 1), mask=slots >= 0)
 
 
 @triton.jit
-def merged(parts, record, shards, WIDTH: tl.constexpr):
+def merged(parts, record, shards, HEAD_DIM_PADDED: tl.constexpr):
     """One row's output, its base-2 log-sum-exp, and its mean of the value norms. With no key: zeros and +inf."""
-    shard, dims = tl.arange(0, MOST_SHARDS), tl.arange(0, WIDTH)
+    shard, dims = tl.arange(0, MOST_SHARDS), tl.arange(0, HEAD_DIM_PADDED)
     records, inside = record * shards + shard, shard < shards
     maxima = tl.load(parts.softmaxes + 3 * records + 1, mask=inside, other=NO_MAXIMUM)
     row_max = tl.max(maxima, 0)
     factors = tl.exp2(maxima - row_max)
     row_sum = tl.sum(tl.load(parts.softmaxes + 3 * records, mask=inside, other=0.0) * factors, 0)
     factors *= tl.where(row_sum == 0, 0, 1 / row_sum)
-    rows = tl.load(parts.outputs + records[:, None] * WIDTH + dims[None, :], mask=inside[:, None], other=0.0)
+    rows = tl.load(parts.outputs + records[:, None] * HEAD_DIM_PADDED + dims[None, :], mask=inside[:, None], other=0.0)
     norm = tl.sum(tl.load(parts.softmaxes + 3 * records + 2, mask=inside, other=0.0) * factors, 0)
     return tl.sum(rows * factors[:, None], 0), tl.where(row_sum == 0, float("inf"), row_max + tl.log2(row_sum)), norm
 
@@ -183,13 +186,13 @@ def attend_rows(
     rounded: bool = False,
 ) -> Parts:
     """`rounded` multiplies queries by keys in the problem's own precision, to see what that costs."""
-    (batch, heads, n_q, _), n_k, sizes, block = (
+    (batch, heads, seqlen_q, _), seqlen_k, sizes, block = (
         problem.q.shape,
         problem.k.shape[2],
         problem.head_sizes,
         problem.block_size[1],
     )
-    capacity, shards = 0 if exact_rows is None else exact_rows.shape[2], planning.row_shards(n_k)
+    capacity, shards = 0 if exact_rows is None else exact_rows.shape[2], planning.row_shards(seqlen_k)
     count = probes.count.value + capacity
     parts = Parts(*(problem.q.new_empty(batch * heads * count, shards, x, dtype=torch.float32) for x in (sizes[3], 3)))
     k, int8 = ((prepared := prepare(problem)).k, prepared.int8) if rounded else (problem.k, None)
@@ -197,6 +200,7 @@ def attend_rows(
     sparse_attn_exact_rows[batch * heads * cdiv(count, settings["ROWS"]) * shards](
         *map(strided, (problem.q, problem.q_order, k, problem.v)), int8, mask_arguments(problem.mask), probes,
         exact_rows, summarised.clusters.value_means, summarised.value_norms, parts, block_sums, problem.scale, heads,
-        problem.group, n_q, n_k, capacity, shards, *sizes, block, FOLD=planning.fold(block, sizes[3]), **settings,
+        problem.group, seqlen_q, seqlen_k, capacity, shards, *sizes, block, FOLD=planning.fold(block, sizes[3]),
+        **settings,
     )  # fmt: skip
     return parts

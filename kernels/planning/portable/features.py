@@ -21,18 +21,18 @@ MEMBERS = tl.constexpr(planning.MEMBERS)
 @triton.jit
 def _times(tables, count, mean_weight, w, scratch, TILE: tl.constexpr):
     """The mean over `count` tables of (covariance + mean_weight * mean mean') w. It is read back in tiles."""
-    WIDTH: tl.constexpr = w.shape[0]
-    dims, columns = tl.arange(0, WIDTH), tl.arange(0, COLUMNS)
+    HEAD_DIM_PADDED: tl.constexpr = w.shape[0]
+    dims, columns = tl.arange(0, HEAD_DIM_PADDED), tl.arange(0, COLUMNS)
     tl.debug_barrier()
     tl.store(scratch + dims[:, None] * COLUMNS + columns[None, :], w)
     tl.debug_barrier()
     product = tl.zeros(w.shape, tl.float32)
     for member in range(count):
-        table = table_of(tables, member, WIDTH)
-        means = table + WIDTH * WIDTH
-        for start in range(0, WIDTH, TILE):
+        table = table_of(tables, member, HEAD_DIM_PADDED)
+        means = table + HEAD_DIM_PADDED * HEAD_DIM_PADDED
+        for start in range(0, HEAD_DIM_PADDED, TILE):
             inner = start + tl.arange(0, TILE)
-            moment = tl.load(table + dims[:, None] * WIDTH + inner[None, :])
+            moment = tl.load(table + dims[:, None] * HEAD_DIM_PADDED + inner[None, :])
             moment += mean_weight * tl.load(means + dims)[:, None] * tl.load(means + inner)[None, :]
             part = tl.load(scratch + inner[:, None] * COLUMNS + columns[None, :])
             product = tl.dot(moment, part, product, input_precision="tf32x3")  # weak directions drown in plain tf32
@@ -57,20 +57,23 @@ def _orthonormaliser(gram, DIRECTIONS: tl.constexpr):
 
 @Kernel
 @triton.jit(do_not_specialize=["group"])
-def sparse_attn_directions(statistics, scratch, bases, offsets, variances, group, WIDTH: tl.constexpr,
+def sparse_attn_directions(statistics, scratch, bases, offsets, variances, group, HEAD_DIM_PADDED: tl.constexpr,
                            DIRECTIONS: tl.constexpr, TILE: tl.constexpr):  # fmt: skip
     """Subspace iteration on the sampled logits, through the covariances of the two sides. It factors neither."""
     FEATURES: tl.constexpr = 2 * DIRECTIONS
     program = tl.program_id(0).to(tl.int64)
     head, of_queries = program // 2, program % 2 == 1
-    queries, keys = table_of(statistics.queries, head * group, WIDTH), table_of(statistics.keys, head, WIDTH)
+    queries, keys = (
+        table_of(statistics.queries, head * group, HEAD_DIM_PADDED),
+        table_of(statistics.keys, head, HEAD_DIM_PADDED),
+    )
     own, other = tl.where(of_queries, queries, keys), tl.where(of_queries, keys, queries)
     # Softmax ignores the mean key but not the mean query, so only keys are centred as the other side.
     others, mean_weight = tl.where(of_queries, 1, tl.minimum(group, MEMBERS)), tl.where(of_queries, 0.0, 1.0)
-    dims, columns = tl.arange(0, WIDTH)[:, None], tl.arange(0, COLUMNS)[None, :]
+    dims, columns = tl.arange(0, HEAD_DIM_PADDED)[:, None], tl.arange(0, COLUMNS)[None, :]
     first, used = of_queries.to(tl.int32) * DIRECTIONS, columns < DIRECTIONS
     entries = dims * FEATURES + first + columns
-    scratch += program * WIDTH * COLUMNS
+    scratch += program * HEAD_DIM_PADDED * COLUMNS
     w = tl.where(used, scatter(entries * entries % 65521).to(tl.float32) / 65536 - 0.5, 0)
     for _ in range(SUBSPACE_ROUNDS):
         a = _times(own, 1, 0.0, w, scratch, TILE)
@@ -80,10 +83,10 @@ def sparse_attn_directions(statistics, scratch, bases, offsets, variances, group
     if variances is not None:
         tl.store(variances + program, tl.sum(w * _times(own, 1, 0.0, w, scratch, TILE)))
     w = w.to(bases.dtype.element_ty)
-    bases += program * WIDTH * FEATURES
+    bases += program * HEAD_DIM_PADDED * FEATURES
     tl.store(bases + entries, w, mask=used)
     tl.store(bases + (entries ^ DIRECTIONS), tl.zeros_like(w), mask=used)  # the other side's features
-    offset = tl.sum(tl.load(own + WIDTH * WIDTH + dims) * w, 0)[None, :]
+    offset = tl.sum(tl.load(own + HEAD_DIM_PADDED * HEAD_DIM_PADDED + dims) * w, 0)[None, :]
     tl.store(offsets + head * FEATURES + first + columns, offset, mask=used)
 
 
@@ -99,22 +102,22 @@ def _positions(tokens, axes, start, frames, height, width):
 @Kernel
 @triton.jit(do_not_specialize=["heads", "length", "start", "frames", "height", "width"])
 def sparse_attn_features(
-    q, k, real_keys, bases, offsets, variances, weights, features, order, heads, length, start, frames, height,
-    width, grid_variance, DIM: tl.constexpr, WIDTH: tl.constexpr, DIRECTIONS: tl.constexpr, TILE: tl.constexpr,
+    q, k, valid_keys, bases, offsets, variances, weights, features, order, heads, length, start, frames, height, width,
+    grid_variance, HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, DIRECTIONS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     FEATURES: tl.constexpr = 2 * DIRECTIONS
     tile, b, h = place(tl.cdiv(length, TILE), heads)
-    tokens, dims, columns = tile * TILE + tl.arange(0, TILE), tl.arange(0, WIDTH), tl.arange(0, FEATURES)
+    tokens, dims, columns = tile * TILE + tl.arange(0, TILE), tl.arange(0, HEAD_DIM_PADDED), tl.arange(0, FEATURES)
     inside, head = tokens < length, b * heads + h
-    basis = bases + head * 2 * WIDTH * FEATURES + dims[:, None] * FEATURES + columns[None, :]
+    basis = bases + head * 2 * HEAD_DIM_PADDED * FEATURES + dims[:, None] * FEATURES + columns[None, :]
     y = tl.zeros([TILE, FEATURES], tl.float32) - tl.load(offsets + head * FEATURES + columns)[None, :]
     used = tl.zeros([TILE, FEATURES], tl.int1)
     if k is not None:
-        real = flagged(real_keys, b, h, tokens, inside)
-        y = tl.dot(load_rows(k, b, h, tokens, real, dims, DIM), tl.load(basis), y)
-        used |= real[:, None] & (columns[None, :] < DIRECTIONS)
+        valid = flagged(valid_keys, b, h, tokens, inside)
+        y = tl.dot(load_rows(k, b, h, tokens, valid, dims, HEAD_DIM), tl.load(basis), y)
+        used |= valid[:, None] & (columns[None, :] < DIRECTIONS)
     if q is not None:
-        y = tl.dot(load_rows(q, b, h, tokens, inside, dims, DIM), tl.load(basis + WIDTH * FEATURES), y)
+        y = tl.dot(load_rows(q, b, h, tokens, inside, dims, HEAD_DIM), tl.load(basis + HEAD_DIM_PADDED * FEATURES), y)
         used |= columns[None, :] >= DIRECTIONS
     if variances is not None:
         weight = tl.sqrt((tl.load(variances + 2 * head) + tl.load(variances + 2 * head + 1)) / grid_variance)
@@ -126,10 +129,10 @@ def sparse_attn_features(
     tl.store(order + slots, tokens, mask=inside)
 
 
-def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, description: Description, order: Tensor) -> Tensor:
+def describe_tokens(q: Tensor, k: Tensor, valid: Tensor | None, description: Description, order: Tensor) -> Tensor:
     """Features (batch, key heads, tokens, 2 x directions). The front of `order` gets the tokens as they come."""
-    (batch, heads, n_k, dim), (roles, directions, grid, start) = k.shape, description[:4]
-    statistics = sample_statistics(q, k, real)
+    (batch, heads, seqlen_k, dim), (roles, directions, grid, start) = k.shape, description[:4]
+    statistics = sample_statistics(q, k, valid)
     group, width = q.shape[1] // heads, padded(dim)
     bases = k.new_empty(batch, heads, 2, width, 2 * directions)
     offsets = k.new_empty(batch, heads, 2 * directions, dtype=torch.float32)
@@ -139,11 +142,11 @@ def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, description: Desc
         directions, TILE=min(width, 4096 // width), num_stages=2,
     )  # fmt: skip
     q = q[:, ::group] if group > 1 else q
-    weights = planning.position_weight(locality(q, k, real, description)) if grid else None
-    length, grid = n_k if "k" in roles else q.shape[2], grid or (1, 1, 1)
+    weights = planning.position_weight(locality(q, k, valid, description)) if grid else None
+    length, grid = seqlen_k if "k" in roles else q.shape[2], grid or (1, 1, 1)
     features = k.new_empty(batch, heads, length, 2 * directions, dtype=scratch_dtype(k))
     sparse_attn_features[batch * heads * cdiv(length, 64)](
-        strided(q) if "q" in roles else None, strided(k) if "k" in roles else None, strided(real), bases, offsets,
+        strided(q) if "q" in roles else None, strided(k) if "k" in roles else None, strided(valid), bases, offsets,
         variances, weights, features, order, heads, length, start, *grid,
         planning.grid_variance(grid), dim, width, directions, TILE=64,
     )  # fmt: skip

@@ -40,67 +40,71 @@ class SummaryGradients(NamedTuple):
 
 
 @triton.jit
-def _add_rows(x, b, h, tokens, valid, dims, DIM: tl.constexpr, rows):
-    store_rows(x, b, h, tokens, valid, dims, DIM, rows + load_rows(x, b, h, tokens, valid, dims, DIM))
+def _add_rows(x, b, h, tokens, valid, dims, HEAD_DIM: tl.constexpr, rows):
+    store_rows(x, b, h, tokens, valid, dims, HEAD_DIM, rows + load_rows(x, b, h, tokens, valid, dims, HEAD_DIM))
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "n_q", "columns"])
+@triton.jit(do_not_specialize=["heads", "seqlen_q", "columns"])
 def sparse_attn_summaries_dq(
-    q, d_out, stats, summaries, lists, dq, shares, scale, heads, n_q, columns, DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, HELD: tl.constexpr,
-    STREAMED: tl.constexpr,
+    q, d_out, stats, summaries, lists, dq, shares, scale, heads, seqlen_q, columns, HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr,
+    HELD: tl.constexpr, STREAMED: tl.constexpr,
 ):  # fmt: skip
-    tile, b, h = place(tl.cdiv(n_q, HELD), heads)
-    rows, dims, value_dims = tile * HELD + tl.arange(0, HELD), tl.arange(0, WIDTH), tl.arange(0, VALUE_WIDTH)
-    row = (b * heads + h) * tl.cdiv(n_q, BLOCK_Q) + tile * HELD // BLOCK_Q
-    first = first_summary(b * heads + h, cluster_of(tile * HELD, n_q), n_q, columns)
+    tile, b, h = place(tl.cdiv(seqlen_q, HELD), heads)
+    rows, dims, value_dims = (
+        tile * HELD + tl.arange(0, HELD),
+        tl.arange(0, HEAD_DIM_PADDED),
+        tl.arange(0, VALUE_DIM_PADDED),
+    )
+    row = (b * heads + h) * tl.cdiv(seqlen_q, BLOCK_Q) + tile * HELD // BLOCK_Q
+    first = first_summary(b * heads + h, cluster_of(tile * HELD, seqlen_q), seqlen_q, columns)
     queries, d_rows = (
-        load_rows(q, b, h, rows, rows < n_q, dims, DIM),
-        load_rows(d_out, b, h, rows, rows < n_q, value_dims, VALUE_DIM),
+        load_rows(q, b, h, rows, rows < seqlen_q, dims, HEAD_DIM),
+        load_rows(d_out, b, h, rows, rows < seqlen_q, value_dims, VALUE_DIM),
     )
     log_sum, delta = load_statistics(stats, b, h, rows)
-    acc, share = tl.zeros([HELD, WIDTH], tl.float32), tl.zeros([HELD], tl.float32)
+    acc, share = tl.zeros([HELD, HEAD_DIM_PADDED], tl.float32), tl.zeros([HELD], tl.float32)
     for start in range(0, tl.load(lists.ends + row * FIELDS + SUMMARY_END), STREAMED):
         column = start + tl.arange(0, STREAMED)
         keys, values = (
-            load_table(summaries.k, first + column, dims, DIM),
+            load_table(summaries.k, first + column, dims, HEAD_DIM),
             load_table(summaries.v, first + column, value_dims, VALUE_DIM),
         )
         bias = tl.load(lists.biases + row * summary_stride(columns) + column).to(tl.float32)
         p = tl.exp2(tl.dot(queries, keys.T) * (scale * LOG2E) + bias[None, :] - log_sum[:, None])
         acc = tl.dot((p * (tl.dot(d_rows, values.T) - delta[:, None])).to(keys.dtype), keys, acc)
         share += tl.sum(p, 1)
-    _add_rows(dq, b, h, rows, rows < n_q, dims, DIM, acc * scale)
-    tl.store(shares + (b * heads + h) * n_q + rows, share, mask=rows < n_q)
+    _add_rows(dq, b, h, rows, rows < seqlen_q, dims, HEAD_DIM, acc * scale)
+    tl.store(shares + (b * heads + h) * seqlen_q + rows, share, mask=rows < seqlen_q)
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "n_q", "columns"])
+@triton.jit(do_not_specialize=["heads", "seqlen_q", "columns"])
 def sparse_attn_summaries_dkv(
-    q, d_out, stats, summaries, lists, gradients, scale, heads, n_q, columns, DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, HELD: tl.constexpr,
-    STREAMED: tl.constexpr,
+    q, d_out, stats, summaries, lists, gradients, scale, heads, seqlen_q, columns, HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr,
+    HELD: tl.constexpr, STREAMED: tl.constexpr,
 ):  # fmt: skip
     stride = summary_stride(columns)
-    tile, b, h = place(cluster_count(n_q) * stride // HELD, heads)
+    tile, b, h = place(cluster_count(seqlen_q) * stride // HELD, heads)
     cluster, column = tile * HELD // stride, tile * HELD % stride + tl.arange(0, HELD)
-    dims, value_dims = tl.arange(0, WIDTH), tl.arange(0, VALUE_WIDTH)
-    own = first_summary(b * heads + h, cluster, n_q, columns) + column
-    keys, values = load_table(summaries.k, own, dims, DIM), load_table(summaries.v, own, value_dims, VALUE_DIM)
-    d_keys, d_values = tl.zeros([HELD, WIDTH], tl.float32), tl.zeros([HELD, VALUE_WIDTH], tl.float32)
+    dims, value_dims = tl.arange(0, HEAD_DIM_PADDED), tl.arange(0, VALUE_DIM_PADDED)
+    own = first_summary(b * heads + h, cluster, seqlen_q, columns) + column
+    keys, values = load_table(summaries.k, own, dims, HEAD_DIM), load_table(summaries.v, own, value_dims, VALUE_DIM)
+    d_keys, d_values = tl.zeros([HELD, HEAD_DIM_PADDED], tl.float32), tl.zeros([HELD, VALUE_DIM_PADDED], tl.float32)
     d_weights = tl.zeros([HELD], tl.float32)
-    for start in range(cluster_start(cluster, n_q), cluster_start(cluster + 1, n_q), STREAMED):
-        rows, row = start + tl.arange(0, STREAMED), (b * heads + h) * tl.cdiv(n_q, BLOCK_Q) + start // BLOCK_Q
-        queries = load_rows(q, b, h, rows, rows < n_q, dims, DIM)
-        d_rows = load_rows(d_out, b, h, rows, rows < n_q, value_dims, VALUE_DIM)
+    for start in range(cluster_start(cluster, seqlen_q), cluster_start(cluster + 1, seqlen_q), STREAMED):
+        rows, row = start + tl.arange(0, STREAMED), (b * heads + h) * tl.cdiv(seqlen_q, BLOCK_Q) + start // BLOCK_Q
+        queries = load_rows(q, b, h, rows, rows < seqlen_q, dims, HEAD_DIM)
+        d_rows = load_rows(d_out, b, h, rows, rows < seqlen_q, value_dims, VALUE_DIM)
         log_sum, delta = load_statistics(stats, b, h, rows)
         bias = tl.load(lists.biases + row * stride + column).to(tl.float32)
         p = tl.exp2(tl.dot(keys, queries.T) * (scale * LOG2E) + bias[:, None] - log_sum[None, :])
         d_values = tl.dot(p.to(d_rows.dtype), d_rows, d_values)
         ds = (p * (tl.dot(values, d_rows.T) - delta[None, :])).to(queries.dtype)
         d_keys, d_weights = tl.dot(ds, queries, d_keys), d_weights + tl.sum(ds.to(tl.float32), 1)
-    tl.store(gradients.k + own[:, None] * DIM + dims[None, :], d_keys * scale, mask=dims[None, :] < DIM)
+    tl.store(gradients.k + own[:, None] * HEAD_DIM + dims[None, :], d_keys * scale, mask=dims[None, :] < HEAD_DIM)
     tl.store(
         gradients.v + own[:, None] * VALUE_DIM + value_dims[None, :], d_values, mask=value_dims[None, :] < VALUE_DIM
     )
@@ -108,12 +112,12 @@ def sparse_attn_summaries_dkv(
 
 
 @triton.jit
-def _summary_rows(span, head, n_q, n_k, BLOCK: tl.constexpr):
+def _summary_rows(span, head, seqlen_q, seqlen_k, BLOCK: tl.constexpr):
     """For each row of a span's products: its row of the cluster tables and of the summaries, and whether it has one."""
     rows = tl.arange(0, SPAN // BLOCK * CLUSTERS)
     cluster, block = rows % CLUSTERS, span * (SPAN // BLOCK) + rows // CLUSTERS
-    summary = first_summary(head, cluster, n_q, tl.cdiv(n_k, BLOCK)) + block
-    return head * CLUSTERS + cluster, summary, cluster < cluster_count(n_q)
+    summary = first_summary(head, cluster, seqlen_q, tl.cdiv(seqlen_k, BLOCK)) + block
+    return head * CLUSTERS + cluster, summary, cluster < cluster_count(seqlen_q)
 
 
 @triton.jit
@@ -122,44 +126,44 @@ def _own_keys(BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _centred(x, clusters, key_head, dims, DIM: tl.constexpr):
-    return x - load_moment(clusters, key_head, KEY_MEAN, dims, DIM)[None, :]
+def _centred(x, clusters, key_head, dims, HEAD_DIM: tl.constexpr):
+    return x - load_moment(clusters, key_head, KEY_MEAN, dims, HEAD_DIM)[None, :]
 
 
 @Kernel
-@triton.jit(do_not_specialize=["key_heads", "group", "n_q", "n_k"])
+@triton.jit(do_not_specialize=["key_heads", "group", "seqlen_q", "seqlen_k"])
 def sparse_attn_summarise_backward(
-    k, v, clusters, summaries, gradients, dk, dv, scale, key_heads, group, n_q, n_k, DIM: tl.constexpr,
+    k, v, clusters, summaries, gradients, dk, dv, scale, key_heads, group, seqlen_q, seqlen_k, HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, TYPE: tl.constexpr,
 ):  # fmt: skip
     """`sparse_attn_summarise` in reverse. `reference/gradients.py` derives it."""
-    span, b, h = place(tl.cdiv(n_k, SPAN), key_heads)
+    span, b, h = place(tl.cdiv(seqlen_k, SPAN), key_heads)
     slots, head, own = span * SPAN + tl.arange(0, SPAN), b * key_heads + h, _own_keys(BLOCK)
     # A key that no summary stands for may hold anything.
-    first = first_summary(head * group, 0, n_q, tl.cdiv(n_k, BLOCK))
+    first = first_summary(head * group, 0, seqlen_q, tl.cdiv(seqlen_k, BLOCK))
     valid = tl.load(summaries.log_weights + first + slots // BLOCK) > -float("inf")
     for member in tl.range(group, num_stages=1):
-        of_cluster, rows, exists = _summary_rows(span, head * group + member, n_q, n_k, BLOCK)
+        of_cluster, rows, exists = _summary_rows(span, head * group + member, seqlen_q, seqlen_k, BLOCK)
         rows = tl.where(exists, rows, first)
         d_weight = tl.load(gradients.log_weights + rows)[:, None]
         s, squares = tl.zeros(own.shape, tl.float32), tl.zeros(own.shape, tl.float32)
         d_p, of_summary = tl.zeros(own.shape, tl.float32), tl.zeros([own.shape[0]], tl.float32)
-        for start in tl.range(0, DIM, PANEL, num_stages=1):
+        for start in tl.range(0, HEAD_DIM, PANEL, num_stages=1):
             dims = start + tl.arange(0, PANEL)
             keys, centres = (
-                load_rows(k, b, h, slots, valid, dims, DIM),
-                load_table(clusters.centres, of_cluster, dims, DIM),
+                load_rows(k, b, h, slots, valid, dims, HEAD_DIM),
+                load_table(clusters.centres, of_cluster, dims, HEAD_DIM),
             )
             s = tl.dot(centres, keys.T, s)
             away, variances = (
-                _centred(keys, clusters, head, dims, DIM),
-                load_table(clusters.variances, of_cluster, dims, DIM),
+                _centred(keys, clusters, head, dims, HEAD_DIM),
+                load_table(clusters.variances, of_cluster, dims, HEAD_DIM),
             )
-            key = _centred(load_table(summaries.k, rows, dims, DIM), clusters, head, dims, DIM)
+            key = _centred(load_table(summaries.k, rows, dims, HEAD_DIM), clusters, head, dims, HEAD_DIM)
             squares = tl.dot(variances.to(TYPE), (away * away).to(TYPE).T, squares)
             squares = tl.dot((-2 * variances * key).to(TYPE), away.to(TYPE).T, squares)
             of_summary += tl.sum(variances * key * key, 1)
-            d_key = load_table(gradients.k, rows, dims, DIM) - d_weight * scale * centres
+            d_key = load_table(gradients.k, rows, dims, HEAD_DIM) - d_weight * scale * centres
             d_p = tl.dot(d_key.to(TYPE), away.to(TYPE).T, d_p)
         for start in tl.range(0, VALUE_DIM, PANEL, num_stages=1):
             dims = start + tl.arange(0, PANEL)
@@ -174,17 +178,17 @@ def sparse_attn_summarise_backward(
         d_s = (p * (d_p - tl.sum(p * d_p, 1)[:, None] + d_weight) * scale).to(TYPE).T
         weights = p.to(TYPE).T
 
-        for start in tl.range(0, DIM, PANEL, num_stages=1):
+        for start in tl.range(0, HEAD_DIM, PANEL, num_stages=1):
             dims = start + tl.arange(0, PANEL)
-            centres = load_table(clusters.centres, of_cluster, dims, DIM)
-            pull = 2 * d_variance * load_table(clusters.variances, of_cluster, dims, DIM)
-            key = _centred(load_table(summaries.k, rows, dims, DIM), clusters, head, dims, DIM)
-            d_key = load_table(gradients.k, rows, dims, DIM) - d_weight * scale * centres - pull * key
+            centres = load_table(clusters.centres, of_cluster, dims, HEAD_DIM)
+            pull = 2 * d_variance * load_table(clusters.variances, of_cluster, dims, HEAD_DIM)
+            key = _centred(load_table(summaries.k, rows, dims, HEAD_DIM), clusters, head, dims, HEAD_DIM)
+            d_key = load_table(gradients.k, rows, dims, HEAD_DIM) - d_weight * scale * centres - pull * key
             d_keys = tl.dot(weights, pull.to(TYPE)) * _centred(
-                load_rows(k, b, h, slots, valid, dims, DIM), clusters, head, dims, DIM
+                load_rows(k, b, h, slots, valid, dims, HEAD_DIM), clusters, head, dims, HEAD_DIM
             )
             d_keys = tl.dot(d_s, centres.to(TYPE), tl.dot(weights, d_key.to(TYPE), d_keys))
-            _add_rows(dk, b, h, slots, valid, dims, DIM, d_keys)
+            _add_rows(dk, b, h, slots, valid, dims, HEAD_DIM, d_keys)
         for start in tl.range(0, VALUE_DIM, PANEL, num_stages=1):
             dims = start + tl.arange(0, PANEL)
             d_values = tl.dot(weights, load_table(gradients.v, rows, dims, VALUE_DIM).to(TYPE))
@@ -194,19 +198,24 @@ def sparse_attn_summarise_backward(
 
 def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tensor], gradients: list[Tensor]) -> Tensor:
     assert problem.summaries is not None
-    (batch, heads, n_q, dim), (key_heads, n_k), sizes = problem.q.shape, problem.k.shape[1:3], problem.head_sizes
+    (batch, heads, seqlen_q, dim), (key_heads, seqlen_k), sizes = (
+        problem.q.shape,
+        problem.k.shape[1:3],
+        problem.head_sizes,
+    )
     summaries, settings, (dq, dk, dv) = problem.summaries._replace(slope=None), launch_settings(max(sizes)), gradients
     lists, stats = build_lists(problem.blocks, problem=problem), row_statistics(problem, *rows)
     found = SummaryGradients(*(torch.empty_like(x, dtype=torch.float32) for x in summaries[:3]))
     shares = dq.new_empty(dq.shape[:3], dtype=torch.float32)
     inputs = (*map(strided, (problem.q, rows[1], stats)), summaries, lists)
-    shape = (problem.scale, heads, n_q, problem.blocks.shape[3], *sizes, problem.block_size[0])
-    sparse_attn_summaries_dq[batch * heads * cdiv(n_q, settings["HELD"])](
+    shape = (problem.scale, heads, seqlen_q, problem.blocks.shape[3], *sizes, problem.block_size[0])
+    sparse_attn_summaries_dq[batch * heads * cdiv(seqlen_q, settings["HELD"])](
         *inputs, strided(dq), shares, *shape, **settings
     )
     sparse_attn_summaries_dkv[summaries.log_weights.numel() // settings["HELD"]](*inputs, found, *shape, **settings)
-    sparse_attn_summarise_backward[batch * key_heads * cdiv(n_k, SPAN.value)](
+    sparse_attn_summarise_backward[batch * key_heads * cdiv(seqlen_k, SPAN.value)](
         strided(problem.k), strided(problem.v), clusters, summaries, found, strided(dk), strided(dv), problem.scale,
-        key_heads, problem.group, n_q, n_k, dim, sizes[1], problem.block_size[1], scratch_type(dq), num_warps=8,
+        key_heads, problem.group, seqlen_q, seqlen_k, dim, sizes[1], problem.block_size[1], scratch_type(dq),
+        num_warps=8,
     )  # fmt: skip
     return shares

@@ -55,17 +55,17 @@ def over_run(x, span, MAXIMUM: tl.constexpr = False):
 
 
 @triton.jit
-def main_direction(y, real, count, span):
+def main_direction(y, valid, count, span):
     """Each run's mean and direction, and its tokens' places along it, scaled to put most in [-1, 1].
 
     A run is `span` groups, and has `count` real tokens.
     """
-    weights = real.to(tl.float32)
+    weights = valid.to(tl.float32)
     mean = over_run(tl.sum(y * weights[:, :, None], 1), span) * (1 / count)
     y -= mean[:, None, :]
     distance = tl.sum(y * y, 2) * weights
     # Start from the farthest token. The factors keep opposite tokens that tie from cancelling.
-    factors = tl.arange(1, y.shape[0] * y.shape[1] + 1).reshape(real.shape) * weights
+    factors = tl.arange(1, y.shape[0] * y.shape[1] + 1).reshape(valid.shape) * weights
     side = tl.where(distance == over_run(tl.max(distance, 1), span, True)[:, None], factors, 0)
     direction, along = mean, side
     for _ in range(SPLIT_ROUNDS + 1):
@@ -77,13 +77,13 @@ def main_direction(y, real, count, span):
 
 
 @triton.jit
-def to_bins(along, classes, b, h, tokens, real):
+def to_bins(along, classes, b, h, tokens, valid):
     """What is not a real token takes the last bin, where it stays behind those that are."""
     bins = tl.minimum(tl.maximum((tl.where(along == along, along, 0) + 1) * (BINS // 2), 0), BINS - 1).to(tl.int32)
     if classes is None:
-        bins = tl.where(real, bins, BINS - 1)
+        bins = tl.where(valid, bins, BINS - 1)
     else:
-        bins = tl.where(real, bins + BINS * tl.load(address(classes, b, h, tokens)).to(tl.int32), 4 * BINS - 1)
+        bins = tl.where(valid, bins + BINS * tl.load(address(classes, b, h, tokens)).to(tl.int32), 4 * BINS - 1)
     return bins
 
 

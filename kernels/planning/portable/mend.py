@@ -17,31 +17,33 @@ MOST_ROWS = tl.constexpr(1024)  # room for the exact rows
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "n_q", "capacity", "shards"])
-def sparse_attn_mend(q_order, probes, exact_rows, parts, value_means, probed, out, lse, rounding, heads, group, n_q,
-                     capacity, shards, DIM: tl.constexpr, WIDTH: tl.constexpr):  # fmt: skip
+@triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "capacity", "shards"])
+def sparse_attn_mend(
+    q_order, probes, exact_rows, parts, value_means, probed, out, lse, rounding, heads, group, seqlen_q, capacity,
+    shards, HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
+):  # fmt: skip
     """An exact row that is not finite is left out: it may come from a hidden key, which the pattern skips."""
     entry, b, h = place(probes.count + capacity, heads)
-    head, dims, record = b * heads + h, tl.arange(0, WIDTH), tl.program_id(0).to(tl.int64)
+    head, dims, record = b * heads + h, tl.arange(0, HEAD_DIM_PADDED), tl.program_id(0).to(tl.int64)
     exact_rows += head * capacity
     if entry >= probes.count:
         slot = tl.load(exact_rows + entry - probes.count)
         if slot >= 0:
-            row, log_sum, _norm = merged(parts, record, shards, WIDTH)
+            row, log_sum, _norm = merged(parts, record, shards, HEAD_DIM_PADDED)
             if (tl.min(finite(row).to(tl.int32), 0) == 1) & finite(log_sum):
-                token = tokens_in(q_order, b, h // group, slot, n_q)
-                tl.store(address(out, b, h, token) + dims * out.dim, row, mask=dims < DIM)
+                token = tokens_in(q_order, b, h // group, slot, seqlen_q)
+                tl.store(address(out, b, h, token) + dims * out.dim, row, mask=dims < HEAD_DIM)
                 tl.store(address(lse, b, h, token), log_sum / LOG2E)
     elif probes.count > 0:
-        probe, listed = probe_slots(probes, b, h, entry, n_q), tl.arange(0, MOST_ROWS)
-        exact, exact_log_sum, norm = merged(parts, record, shards, WIDTH)
-        mean = tl.load(value_means + head // group * DIM + dims, mask=dims < DIM, other=0.0)
+        probe, listed = probe_slots(probes, b, h, entry, seqlen_q), tl.arange(0, MOST_ROWS)
+        exact, exact_log_sum, norm = merged(parts, record, shards, HEAD_DIM_PADDED)
+        mean = tl.load(value_means + head // group * HEAD_DIM + dims, mask=dims < HEAD_DIM, other=0.0)
         store_exact(probed, head * probes.count + entry, exact, mean, norm, exact_log_sum)
         is_exact = (
             tl.max((tl.load(exact_rows + listed, mask=listed < capacity, other=-1) == probe).to(tl.int32), 0) == 1
         )
-        own = tokens_in(q_order, b, h // group, probe, n_q)
-        gap = tl.load(address(out, b, h, own) + dims * out.dim, mask=dims < DIM, other=0.0) - exact
+        own = tokens_in(q_order, b, h // group, probe, seqlen_q)
+        gap = tl.load(address(out, b, h, own) + dims * out.dim, mask=dims < HEAD_DIM, other=0.0) - exact
         error, lse_gap = tl.sum(gap * gap - rounding * rounding * exact * exact, 0), tl.load(address(lse, b, h, own))
         lse_gap -= exact_log_sum / LOG2E
         tl.store(probed.errors + head * probes.count + entry, tl.where(is_exact, 0, error))
@@ -50,12 +52,12 @@ def sparse_attn_mend(q_order, probes, exact_rows, parts, value_means, probed, ou
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "segments"])
-def sparse_attn_judge(probed, of_probes, errors, heads, segments, PROBES: tl.constexpr, WIDTH: tl.constexpr,
+def sparse_attn_judge(probed, of_probes, errors, heads, segments, PROBES: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
                       READS_LSE: tl.constexpr):  # fmt: skip
     segment, b, h = place(segments, heads)
     records = (b * heads + h) * PROBES + tl.arange(0, PROBES)
     counted = counted_probes(probed, of_probes, b, h, records, segment)
-    variation, count = variations(probed, records, counted, WIDTH)
+    variation, count = variations(probed, records, counted, HEAD_DIM_PADDED)
     square = tl.sum(tl.load(probed.errors + records, counted, 0.0), 0) / (tl.sum(variation, 0) + 1e-30)
     square = tl.where(square < 0, 0, square)
     if READS_LSE:

@@ -153,14 +153,14 @@ def sparse_attn_split_windows(features, classes, order, heads, length, FEATURES:
 
 
 def content_order(
-    q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | None, description: Description
+    q: Tensor, k: Tensor, valid: Tensor | None, classes: Tensor | None, description: Description
 ) -> Tensor:
     batch, heads = k.shape[:2]
     length, size = (k if "k" in description.roles else q).shape[2], 2 * description.directions
     windows, classes_argument = cdiv(length, planning.WINDOW), strided(classes)
     levels = (windows - 1).bit_length()
     orders = k.new_empty(2, batch, heads, length, dtype=torch.int32)  # each level reads one and writes the other
-    features, order = describe_tokens(q, k, real, description, orders), orders[levels % 2]
+    features, order = describe_tokens(q, k, valid, description, orders), orders[levels % 2]
     if levels:
         spread = min(MOST_PARTS.value, 2 ** (levels - 1), 1 << (BUSY_PROGRAMS // (2 * batch * heads)).bit_length())
         parts = batch * heads * sum(max(spread, 2**level) for level in range(levels))

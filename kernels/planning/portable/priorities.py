@@ -26,12 +26,12 @@ def as_priority(x):
 
 
 @triton.jit
-def typical_spread(clusters, head, group, n_q, DIM: tl.constexpr, WIDTH: tl.constexpr):
+def typical_spread(clusters, head, group, seqlen_q, HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr):
     """The geometric mean over a head's clusters of a row's squared distance from its centre, as keys see it."""
-    which, dims = tl.arange(0, CLUSTERS), tl.arange(0, WIDTH)
-    variances = load_table(clusters.variances, head * CLUSTERS + which, dims, DIM)
-    spreads = tl.sum(variances * load_moment(clusters, head // group, KEY_VARIANCE, dims, DIM)[None, :], 1)
-    used = (which < cluster_count(n_q)) & (spreads > 0)
+    which, dims = tl.arange(0, CLUSTERS), tl.arange(0, HEAD_DIM_PADDED)
+    variances = load_table(clusters.variances, head * CLUSTERS + which, dims, HEAD_DIM)
+    spreads = tl.sum(variances * load_moment(clusters, head // group, KEY_VARIANCE, dims, HEAD_DIM)[None, :], 1)
+    used = (which < cluster_count(seqlen_q)) & (spreads > 0)
     return tl.exp2(tl.sum(tl.log2(tl.where(used, spreads, 1)), 0) / tl.maximum(tl.sum(used.to(tl.int32), 0), 1))
 
 
@@ -43,14 +43,14 @@ def odd_priority(spread, typical):
 
 
 @triton.jit
-def with_reads(priority, places, b, key_head, tokens, n_q, first, last):
+def with_reads(priority, places, b, key_head, tokens, seqlen_q, first, last):
     """`places` counts the real tokens up to each one, where there is padding."""
     if places is None:
-        is_read = (tokens < first) | (tokens >= n_q - last)
+        is_read = (tokens < first) | (tokens >= seqlen_q - last)
     else:
         place = tl.load(address(places, b, key_head, tokens), mask=tokens >= 0, other=0)
-        is_real = place > tl.load(address(places, b, key_head, tokens - 1), mask=tokens > 0, other=0)
-        is_read = is_real & ((place <= first) | (place > tl.load(address(places, b, key_head, n_q - 1)) - last))
+        is_valid = place > tl.load(address(places, b, key_head, tokens - 1), mask=tokens > 0, other=0)
+        is_read = is_valid & ((place <= first) | (place > tl.load(address(places, b, key_head, seqlen_q - 1)) - last))
     return tl.where(tokens < 0, 0, tl.where(is_read, PRIORITIES - 1, priority))
 
 

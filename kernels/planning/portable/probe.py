@@ -40,30 +40,38 @@ def _dropped(ranks, log_weights, limits, row, columns, count):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "shards"])
+@triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k", "shards"])
 def sparse_attn_probe(
     q, q_order, ranking, probes, parts, rounded_parts, block_sums, summaries, value_means, probed, roundings, scale,
-    heads, group, n_q, n_k, shards, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr,
-    VALUE_WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, FOLD: tl.constexpr, CHUNK: tl.constexpr,
+    heads, group, seqlen_q, seqlen_k, shards, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    FOLD: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """One probe, at every level: what its dropped blocks would have added, against what their summaries add."""
     TYPE: tl.constexpr = block_sums.outputs.dtype.element_ty
     RUNS: tl.constexpr = max(1, BLOCK_K // RECORD)  # in a block
     probe, b, h = place(probes.count, heads)
     record, head, levels = tl.program_id(0).to(tl.int64), b * heads + h, tl.arange(0, LEVELS)
-    dims, value_dims, channels = tl.arange(0, WIDTH), tl.arange(0, VALUE_WIDTH), tl.arange(0, VALUE_WIDTH // FOLD)
-    exact, log_sum, norm = merged(parts, record, shards, VALUE_WIDTH)
+    dims, value_dims, channels = (
+        tl.arange(0, HEAD_DIM_PADDED),
+        tl.arange(0, VALUE_DIM_PADDED),
+        tl.arange(0, VALUE_DIM_PADDED // FOLD),
+    )
+    exact, log_sum, norm = merged(parts, record, shards, VALUE_DIM_PADDED)
     mean = tl.load(value_means + head // group * VALUE_DIM + value_dims, mask=value_dims < VALUE_DIM, other=0.0)
     centred, spread = store_exact(probed, record, exact, mean, norm, log_sum)
     if rounded_parts is not None:
-        gap = merged(rounded_parts, record, shards, VALUE_WIDTH)[0] - exact
+        gap = merged(rounded_parts, record, shards, VALUE_DIM_PADDED)[0] - exact
         tl.store(roundings + record, tl.sum(gap * gap, 0))
 
-    slot, blocks = probe_slots(probes, b, h, probe, n_q), tl.cdiv(n_k, BLOCK_K)
-    row, first = slot // BLOCK_Q, first_summary(head, cluster_of(slot, n_q), n_q, blocks)
-    ranks, log_weights = ranking.ranks + (head * tl.cdiv(n_q, BLOCK_Q) + row) * blocks, summaries.log_weights + first
-    limits, runs = thresholds(ranking.histogram + head * RANKS, _share(levels)), tl.cdiv(n_k, BLOCK_K // RUNS)
-    lost, lost_weights = tl.zeros([LEVELS, VALUE_WIDTH // FOLD], tl.float32), tl.zeros([LEVELS, CHUNK], tl.float32)
+    slot, blocks = probe_slots(probes, b, h, probe, seqlen_q), tl.cdiv(seqlen_k, BLOCK_K)
+    row, first = slot // BLOCK_Q, first_summary(head, cluster_of(slot, seqlen_q), seqlen_q, blocks)
+    ranks, log_weights = (
+        ranking.ranks + (head * tl.cdiv(seqlen_q, BLOCK_Q) + row) * blocks,
+        summaries.log_weights + first,
+    )
+    limits, runs = thresholds(ranking.histogram + head * RANKS, _share(levels)), tl.cdiv(seqlen_k, BLOCK_K // RUNS)
+    lost, lost_weights = tl.zeros([LEVELS, VALUE_DIM_PADDED // FOLD], tl.float32), tl.zeros([LEVELS, CHUNK], tl.float32)
     for start in range(0, runs, CHUNK):
         run = start + tl.arange(0, CHUNK)
         sums = record * runs + tl.minimum(run, runs - 1)
@@ -74,23 +82,25 @@ def sparse_attn_probe(
         )
         lost_weights += factors * tl.load(block_sums.weights + 2 * sums)[None, :]
 
-    token = tokens_in(q_order, b, h // group, slot, n_q)
-    query = tl.load(address(q, b, h, token) + dims * q.dim, mask=dims < DIM, other=0.0)
-    queries = tl.broadcast_to(query[None, :], LEVELS, WIDTH)
-    added, added_weights = tl.zeros([LEVELS, VALUE_WIDTH], tl.float32), tl.zeros([LEVELS, CHUNK], tl.float32)
+    token = tokens_in(q_order, b, h // group, slot, seqlen_q)
+    query = tl.load(address(q, b, h, token) + dims * q.dim, mask=dims < HEAD_DIM, other=0.0)
+    queries = tl.broadcast_to(query[None, :], LEVELS, HEAD_DIM_PADDED)
+    added, added_weights = tl.zeros([LEVELS, VALUE_DIM_PADDED], tl.float32), tl.zeros([LEVELS, CHUNK], tl.float32)
     for start in range(0, blocks, CHUNK):
         columns = start + tl.arange(0, CHUNK)
         dropped, log_weight = _dropped(ranks, log_weights, limits, row, columns, blocks)
-        s = tl.dot(queries, load_table(summaries.k, first + columns, dims, DIM).T) * (scale * LOG2E)
+        s = tl.dot(queries, load_table(summaries.k, first + columns, dims, HEAD_DIM).T) * (scale * LOG2E)
         p = tl.where(dropped, tl.exp2(s + (log_weight - log_sum)[None, :]), 0).to(TYPE)
         added = tl.dot(p, load_table(summaries.v, first + columns, value_dims, VALUE_DIM).to(TYPE), added)
         added_weights += p
     tilt = -mean
     if summaries.slope is not None:
-        for start in tl.range(0, DIM, 32, num_stages=1):
+        for start in tl.range(0, HEAD_DIM, 32, num_stages=1):
             part = start + tl.arange(0, 32)
-            left = tl.load(address(q, b, h, token) + part * q.dim, mask=part < DIM, other=0.0).to(tl.float32)
-            right = load_table(summaries.slope, head // group * DIM + tl.minimum(part, DIM - 1), value_dims, VALUE_DIM)
+            left = tl.load(address(q, b, h, token) + part * q.dim, mask=part < HEAD_DIM, other=0.0).to(tl.float32)
+            right = load_table(
+                summaries.slope, head // group * HEAD_DIM + tl.minimum(part, HEAD_DIM - 1), value_dims, VALUE_DIM
+            )
             tilt += tl.sum(left[:, None] * right, 0)
 
     added_weight = tl.sum(added_weights, 1)
@@ -125,18 +135,20 @@ def _lowest_share(bounds, limit):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "segments", "n_q", "fixed", "base", "capacity"])
-def sparse_attn_choose(probed, roundings, probes, of_probes, priorities, target, shares, native, heads, segments, n_q,
-                       fixed, base, capacity, WIDTH: tl.constexpr, READS_LSE: tl.constexpr):  # fmt: skip
+@triton.jit(do_not_specialize=["heads", "segments", "seqlen_q", "fixed", "base", "capacity"])
+def sparse_attn_choose(
+    probed, roundings, probes, of_probes, priorities, target, shares, native, heads, segments, seqlen_q, fixed, base,
+    capacity, HEAD_DIM_PADDED: tl.constexpr, READS_LSE: tl.constexpr,
+):  # fmt: skip
     segment, b, h = place(segments, heads)
-    head, spans, i = b * heads + h, tl.cdiv(n_q, SPAN), tl.arange(0, probes.count)
+    head, spans, i = b * heads + h, tl.cdiv(seqlen_q, SPAN), tl.arange(0, probes.count)
     records, level = head * probes.count + i, tl.arange(0, PRIORITIES)
     counted = counted_probes(probed, of_probes, b, h, records, segment)
     counts = count_priorities(priorities.counts + head * spans * PRIORITIES, spans, 0)[0]
     fits = tl.sum(counts, 0) - tl.cumsum(counts, 0) + counts <= SURE_SHARE * budgets(fixed, base, capacity)
     sure = tl.min(tl.where(fits & (level >= ODD_PRIORITY), level, PRIORITIES - 1), 0)
-    counted &= tl.load(priorities.levels + head * spans * SPAN + probe_slots(probes, b, h, i, n_q)) < sure
-    variation, count = variations(probed, records, counted, WIDTH)
+    counted &= tl.load(priorities.levels + head * spans * SPAN + probe_slots(probes, b, h, i, seqlen_q)) < sure
+    variation, count = variations(probed, records, counted, HEAD_DIM_PADDED)
 
     table, limit = records[:, None] * LEVELS + tl.arange(0, LEVELS)[None, :], tl.load(target) * tl.load(target)
     errors = tl.load(probed.errors + table, counted[:, None], 0.0)
@@ -156,7 +168,7 @@ def sparse_attn_choose(probed, roundings, probes, of_probes, priorities, target,
 def choose(
     problem: Problem, summarised: Summarised, ranking: Ranking, odd: Priorities, aim: Aim, budget: Budget
 ) -> Choice:
-    (batch, heads, n_q, _), sizes, q = problem.q.shape, problem.head_sizes, problem.q
+    (batch, heads, seqlen_q, _), sizes, q = problem.q.shape, problem.head_sizes, problem.q
     probes = probes_of(aim, planning.CHOOSING)
     block_sums, probed = new_block_sums(problem, probes), new_probed(q, probes, planning.LEVELS, sizes[3])
     parts = attend_rows(problem, summarised, probes, block_sums=block_sums)
@@ -168,11 +180,11 @@ def choose(
     sparse_attn_probe[len(parts.outputs)](
         strided(q), strided(problem.q_order), ranking, probes, parts, rounded_parts, block_sums,
         summarised.summaries, summarised.clusters.value_means, probed, roundings, problem.scale, heads, problem.group,
-        n_q, problem.k.shape[2], parts.outputs.shape[1], *sizes, *problem.block_size,
+        seqlen_q, problem.k.shape[2], parts.outputs.shape[1], *sizes, *problem.block_size,
         planning.fold(problem.block_size[1], sizes[3]), CHUNK=32 if max(sizes) > 128 else 64, num_warps=2, num_stages=2,
     )  # fmt: skip
     sparse_attn_choose[shares.numel()](
         probed, roundings, probes, strided(aim.segments.of_probes) if aim.segments else None, odd,
-        aim.target, shares, native, heads, aim.segment_count, n_q, *budget, sizes[3], aim.reads_lse, num_warps=8,
+        aim.target, shares, native, heads, aim.segment_count, seqlen_q, *budget, sizes[3], aim.reads_lse, num_warps=8,
     )  # fmt: skip
     return Choice(shares, None if native is None else native.any(2))

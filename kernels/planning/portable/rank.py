@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...attention.lists import PARTIAL, SKIP, SUMMARY, WHOLE
+from ...attention.lists import FULL, PARTIAL, SKIP, SUMMARY
 from ...primitives.clusters import cluster_of, first_summary
 from ...primitives.launch import Kernel
 from ...primitives.sample import scatter
@@ -38,42 +38,42 @@ def _load_states(states, b, h, rows, columns, row_count, column_count):
 
 
 @triton.jit
-def _load_keys(means, logs, b, h, subs, k_subs, WIDTH: tl.constexpr):
-    keys = load_rows(means, b, h, tl.minimum(subs, k_subs - 1), None, tl.arange(0, WIDTH), WIDTH)
+def _load_keys(means, logs, b, h, subs, k_subs, HEAD_DIM_PADDED: tl.constexpr):
+    keys = load_rows(means, b, h, tl.minimum(subs, k_subs - 1), None, tl.arange(0, HEAD_DIM_PADDED), HEAD_DIM_PADDED)
     return keys, tl.load(address(logs, b, h, subs), mask=subs < k_subs, other=-float("inf"))
 
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "q_subs", "k_subs", "lag", "uncounted"])
 def sparse_attn_rank(
-    query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram, scale,
-    heads, group, q_subs, k_subs, lag, uncounted, WIDTH: tl.constexpr, PER_Q: tl.constexpr, PER_K: tl.constexpr,
+    query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram, scale, heads,
+    group, q_subs, k_subs, lag, uncounted, HEAD_DIM_PADDED: tl.constexpr, PER_Q: tl.constexpr, PER_K: tl.constexpr,
     BY_ROW: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """One pass finds each query sub-block's softmax total, and a second sums the scores into blocks."""
     tile, b, h = place(tl.cdiv(q_subs, TILE), heads)
     key_head, rows = h // group, tile * TILE + tl.arange(0, TILE)
     row_count, column_count = tl.cdiv(q_subs, PER_Q), tl.cdiv(k_subs, PER_K)
-    queries = load_rows(query_means, b, h, rows, rows < q_subs, tl.arange(0, WIDTH), WIDTH)
+    queries = load_rows(query_means, b, h, rows, rows < q_subs, tl.arange(0, HEAD_DIM_PADDED), HEAD_DIM_PADDED)
 
-    top, total = tl.full([TILE], NO_MAXIMUM, tl.float32), tl.zeros([TILE], tl.float32)
+    row_max, row_sum = tl.full([TILE], NO_MAXIMUM, tl.float32), tl.zeros([TILE], tl.float32)
     for start in range(0, k_subs, KEYS):
         subs = start + tl.arange(0, KEYS)
-        keys, log_mass = _load_keys(means, log_masses, b, key_head, subs, k_subs, WIDTH)
+        keys, log_mass = _load_keys(means, log_masses, b, key_head, subs, k_subs, HEAD_DIM_PADDED)
         s = tl.dot(queries, keys.T) * (scale * LOG2E) + log_mass[None, :]
         if BY_ROW:
             seen = _load_states(states, b, h, rows[:, None] // PER_Q, subs[None, :] // PER_K, row_count, column_count)
             s = tl.where(seen != SKIP, s, -float("inf"))
-        _p, _decay, top, total = online_softmax(s, top, total, tl.full([TILE], 1, tl.float32))
-    log_total = tl.where((rows < q_subs) & (total > 0), top + tl.log2(total), float("inf"))
+        _p, _decay, row_max, row_sum = online_softmax(s, row_max, row_sum, tl.full([TILE], 1, tl.float32))
+    log_sum = tl.where((rows < q_subs) & (row_sum > 0), row_max + tl.log2(row_sum), float("inf"))
 
     block_rows = tile * (TILE // PER_Q) + tl.arange(0, TILE // PER_Q)[None, :]
     for start in range(0, column_count, TILE):
         blocks = start + tl.arange(0, TILE)
         scores = tl.zeros([TILE, TILE], tl.float32)
         for sub in range(PER_K):  # the same sub-block of 64 blocks, so that a block's sum stays in one thread
-            keys, log_stake = _load_keys(means, log_stakes, b, key_head, blocks * PER_K + sub, k_subs, WIDTH)
-            scores += tl.exp2(tl.dot(keys, queries.T) * (scale * LOG2E) + log_stake[:, None] - log_total[None, :])
+            keys, log_stake = _load_keys(means, log_stakes, b, key_head, blocks * PER_K + sub, k_subs, HEAD_DIM_PADDED)
+            scores += tl.exp2(tl.dot(keys, queries.T) * (scale * LOG2E) + log_stake[:, None] - log_sum[None, :])
         square = tl.sum((scores * scores).reshape(TILE, TILE // PER_Q, PER_Q), 2)
         rank = (tl.where(square == square, square, 0).to(tl.int32, bitcast=True) >> RANK_SHIFT) - RANK_OFFSET
         rank = tl.minimum(tl.maximum(rank, 1), RANKS - 2)
@@ -110,12 +110,14 @@ def fine_ranks(ranks, row, columns):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "n_q", "columns"])
-def sparse_attn_keep(ranking, shares, states, log_weights, bits, blocks, heads, n_q, columns, BLOCK_Q: tl.constexpr,
-                     CHUNK: tl.constexpr):  # fmt: skip
+@triton.jit(do_not_specialize=["heads", "seqlen_q", "columns"])
+def sparse_attn_keep(
+    ranking, shares, states, log_weights, bits, blocks, heads, seqlen_q, columns, BLOCK_Q: tl.constexpr,
+    CHUNK: tl.constexpr,
+):  # fmt: skip
     """With a `ranking` it writes the `bits`, which say what is dropped. Without one it reads them."""
-    row, b, h = place(tl.cdiv(n_q, BLOCK_Q), heads)
-    log_weights += first_summary(b * heads + h, cluster_of(row * BLOCK_Q, n_q), n_q, columns)
+    row, b, h = place(tl.cdiv(seqlen_q, BLOCK_Q), heads)
+    log_weights += first_summary(b * heads + h, cluster_of(row * BLOCK_Q, seqlen_q), seqlen_q, columns)
     first, bits = tl.program_id(0).to(tl.int64) * columns, bits + tl.program_id(0).to(tl.int64) * tl.cdiv(columns, 8)
     if ranking is not None:
         share = tl.load(address(shares, b, h, row + tl.arange(0, 1)))
@@ -123,7 +125,7 @@ def sparse_attn_keep(ranking, shares, states, log_weights, bits, blocks, heads, 
     for start in range(0, columns, CHUNK):
         column, byte = start + tl.arange(0, CHUNK), start // 8 + tl.arange(0, CHUNK // 8)
         state = tl.load(address(states, b, h, row) + column * states.dim, mask=column < columns, other=SKIP)
-        dropped = (state == WHOLE) & (tl.load(log_weights + column, mask=column < columns, other=0.0) > -float("inf"))
+        dropped = (state == FULL) & (tl.load(log_weights + column, mask=column < columns, other=0.0) > -float("inf"))
         if ranking is None:
             dropped &= (
                 tl.load(bits + column // 8, mask=column < columns, other=0).to(tl.int32) >> (column & 7)

@@ -18,55 +18,71 @@ QUERIES = tl.constexpr(planning.LOCALITY_QUERIES)
 
 
 @triton.jit
-def table_of(tables, head, WIDTH: tl.constexpr):
+def table_of(tables, head, HEAD_DIM_PADDED: tl.constexpr):
     """One head's covariance in the `Statistics`. `head` is counted through the batch."""
-    return tables + head * (WIDTH + 1) * WIDTH
+    return tables + head * (HEAD_DIM_PADDED + 1) * HEAD_DIM_PADDED
 
 
 @triton.jit
-def _fill_table(tables, x, real_tokens, head, heads, length, part, DIM: tl.constexpr, WIDTH: tl.constexpr,
-                ROWS: tl.constexpr, TYPE: tl.constexpr):  # fmt: skip
-    TILE: tl.constexpr = min(128, 8192 // WIDTH)
-    table, b, h = table_of(tables, head, WIDTH), head // heads, head % heads
-    rows, dims = part * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    mean, count = sampled_means(x, real_tokens, b, h, length, dims, DIM, TILE)
+def _fill_table(
+    tables, x, valid_tokens, head, heads, length, part, HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
+    ROWS: tl.constexpr, TYPE: tl.constexpr,
+):  # fmt: skip
+    TILE: tl.constexpr = min(128, 8192 // HEAD_DIM_PADDED)
+    table, b, h = table_of(tables, head, HEAD_DIM_PADDED), head // heads, head % heads
+    rows, dims = part * ROWS + tl.arange(0, ROWS), tl.arange(0, HEAD_DIM_PADDED)
+    mean, count = sampled_means(x, valid_tokens, b, h, length, dims, HEAD_DIM, TILE)
     row_means = tl.sum(tl.where(rows[:, None] == dims[None, :], mean[None, :], 0), 1)
-    products = tl.zeros([ROWS, WIDTH], tl.float32)
+    products = tl.zeros([ROWS, HEAD_DIM_PADDED], tl.float32)
     for first in range(0, SAMPLES, TILE):
-        left, real = load_samples(x, real_tokens, b, h, first, length, rows, DIM, TILE)
-        right = load_samples(x, real_tokens, b, h, first, length, dims, DIM, TILE)[0]
-        left = tl.where(real[:, None], left - row_means[None, :], 0)
+        left, valid = load_samples(x, valid_tokens, b, h, first, length, rows, HEAD_DIM, TILE)
+        right = load_samples(x, valid_tokens, b, h, first, length, dims, HEAD_DIM, TILE)[0]
+        left = tl.where(valid[:, None], left - row_means[None, :], 0)
         products = tl.dot(left.to(TYPE).T, (right - mean[None, :]).to(TYPE), products)
-    tl.store(table + rows[:, None] * WIDTH + dims[None, :], products / count)
-    tl.store(table + WIDTH * WIDTH + rows, row_means)
+    tl.store(table + rows[:, None] * HEAD_DIM_PADDED + dims[None, :], products / count)
+    tl.store(table + HEAD_DIM_PADDED * HEAD_DIM_PADDED + rows, row_means)
 
 
 @Kernel
-@triton.jit(do_not_specialize=["batch", "heads", "key_heads", "n_q", "n_k"])
-def sparse_attn_statistics(q, k, real_keys, tables, batch, heads, key_heads, n_q, n_k, DIM: tl.constexpr,
-                           WIDTH: tl.constexpr, ROWS: tl.constexpr, TYPE: tl.constexpr):  # fmt: skip
+@triton.jit(do_not_specialize=["batch", "heads", "key_heads", "seqlen_q", "seqlen_k"])
+def sparse_attn_statistics(
+    q, k, valid_keys, tables, batch, heads, key_heads, seqlen_q, seqlen_k, HEAD_DIM: tl.constexpr,
+    HEAD_DIM_PADDED: tl.constexpr, ROWS: tl.constexpr, TYPE: tl.constexpr,
+):  # fmt: skip
     table_count = batch * (heads + key_heads)
     head, part = (tl.program_id(0) % table_count).to(tl.int64), tl.program_id(0) // table_count
     if head < batch * heads:
-        _fill_table(tables.queries, q, None, head, heads, n_q, part, DIM, WIDTH, ROWS, TYPE)
+        _fill_table(tables.queries, q, None, head, heads, seqlen_q, part, HEAD_DIM, HEAD_DIM_PADDED, ROWS, TYPE)
     else:
-        _fill_table(tables.keys, k, real_keys, head - batch * heads, key_heads, n_k, part, DIM, WIDTH, ROWS, TYPE)
+        _fill_table(
+            tables.keys,
+            k,
+            valid_keys,
+            head - batch * heads,
+            key_heads,
+            seqlen_k,
+            part,
+            HEAD_DIM,
+            HEAD_DIM_PADDED,
+            ROWS,
+            TYPE,
+        )
 
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "start", "height", "width", "cells"])
-def sparse_attn_locality(q, k, real_keys, localities, scale, typical, heads, start, height, width, cells,
-                         DIM: tl.constexpr, WIDTH: tl.constexpr, KEYS: tl.constexpr):  # fmt: skip
+def sparse_attn_locality(q, k, valid_keys, localities, scale, typical, heads, start, height, width, cells,
+                         HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, KEYS: tl.constexpr):  # fmt: skip
     _, b, h = place(1, heads)
-    own, dims = scattered(SAMPLES + tl.arange(0, QUERIES), cells), tl.arange(0, WIDTH)
-    queries, own = load_rows(q, b, h, start + own, None, dims, DIM), own[:, None]
+    own, dims = scattered(SAMPLES + tl.arange(0, QUERIES), cells), tl.arange(0, HEAD_DIM_PADDED)
+    queries, own = load_rows(q, b, h, start + own, None, dims, HEAD_DIM), own[:, None]
     row_max, row_sum = tl.full([QUERIES], NO_MAXIMUM, tl.float32), tl.zeros([QUERIES], tl.float32)
     distances = row_sum
     for first in range(0, SAMPLES, KEYS):
         other = scattered(first + tl.arange(0, KEYS), cells)
-        valid = flagged(real_keys, b, h, start + other, other >= 0)
+        valid = flagged(valid_keys, b, h, start + other, other >= 0)
         s = tl.where(
-            valid[None, :], tl.dot(queries, load_rows(k, b, h, start + other, valid, dims, DIM).T), -float("inf")
+            valid[None, :], tl.dot(queries, load_rows(k, b, h, start + other, valid, dims, HEAD_DIM).T), -float("inf")
         )
         p, alpha, row_max, row_sum = online_softmax(s, row_max, row_sum, tl.full([QUERIES], LOG2E, tl.float32) * scale)
         other = other[None, :]
@@ -76,24 +92,24 @@ def sparse_attn_locality(q, k, real_keys, localities, scale, typical, heads, sta
     tl.store(localities + tl.program_id(0), tl.sum(distances / row_sum, 0) / (QUERIES * typical))
 
 
-def sample_statistics(q: Tensor, k: Tensor, real: Tensor | None) -> Statistics:
-    (batch, heads, n_q, dim), (key_heads, n_k), width = q.shape, k.shape[1:3], padded(q.shape[3])
+def sample_statistics(q: Tensor, k: Tensor, valid: Tensor | None) -> Statistics:
+    (batch, heads, seqlen_q, dim), (key_heads, seqlen_k), width = q.shape, k.shape[1:3], padded(q.shape[3])
     rows = min(64, width)
     tables = Statistics(*(x.new_empty(*x.shape[:2], width + 1, width, dtype=torch.float32) for x in (q, k)))
     sparse_attn_statistics[batch * (heads + key_heads) * width // rows](
-        *map(strided, (q, k, real)), tables, batch, heads, key_heads, n_q, n_k, dim, width, rows, scratch_type(q),
-        num_warps=8, num_stages=2,
+        *map(strided, (q, k, valid)), tables, batch, heads, key_heads, seqlen_q, seqlen_k, dim, width, rows,
+        scratch_type(q), num_warps=8, num_stages=2,
     )  # fmt: skip
     return tables
 
 
-def locality(q: Tensor, k: Tensor, real: Tensor | None, description: Description) -> Tensor:
+def locality(q: Tensor, k: Tensor, valid: Tensor | None, description: Description) -> Tensor:
     """`q` has the first query head of each group."""
     (batch, heads, _, dim), grid = k.shape, description.grid
     assert grid is not None
     found = k.new_empty(batch, heads, dtype=torch.float32)
     sparse_attn_locality[batch * heads](
-        *map(strided, (q, k, real)), found, description.scale, 2 * planning.grid_variance(grid), heads,
+        *map(strided, (q, k, valid)), found, description.scale, 2 * planning.grid_variance(grid), heads,
         description.grid_start, *grid[1:], math.prod(grid), dim, padded(dim), KEYS=64,
         num_stages=2 if dim <= 128 else 1,
     )  # fmt: skip

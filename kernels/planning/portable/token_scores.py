@@ -19,11 +19,11 @@ def sparse_attn_token_scores(visual, text, kept, scores, scale, heads, n_visual,
     tile, b, h = place(tl.cdiv(n_kept, TILE) * text_tiles, heads)
     rows, columns = tile // text_tiles * TILE + tl.arange(0, TILE), tile % text_tiles * TILE + tl.arange(0, TILE)
     tokens = tl.load(address(kept, b, h, rows), mask=rows < n_kept, other=-1)
-    real = (tokens >= 0) & (tokens < n_visual)
+    valid = (tokens >= 0) & (tokens < n_visual)
     acc = tl.zeros([TILE, TILE], tl.float32)
     for start in range(0, width, TILE):
         dims = (start + tl.arange(0, TILE)[None, :]).to(tl.int64)
-        x = tl.load(address(visual, b, h, tokens)[:, None] + dims * visual.dim, real[:, None] & (dims < width), 0.0)
+        x = tl.load(address(visual, b, h, tokens)[:, None] + dims * visual.dim, valid[:, None] & (dims < width), 0.0)
         inside = (columns < n_text)[:, None] & (dims < width)
         y = tl.load(address(text, b, h, columns)[:, None] + dims * text.dim, inside, 0.0)
         acc = tl.dot(x, y.T, acc)

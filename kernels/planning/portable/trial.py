@@ -24,13 +24,15 @@ def _tokens(content, given, cubes, which, b, h, slots, length):
 
 
 @triton.jit
-def _logits(x, other, real, b, h, tokens, others, DIM: tl.constexpr):
-    used, others_used = flagged(real, b, h, tokens, tokens >= 0), flagged(real, b, h, others, others >= 0)
+def _logits(x, other, valid, b, h, tokens, others, HEAD_DIM: tl.constexpr):
+    used, others_used = flagged(valid, b, h, tokens, tokens >= 0), flagged(valid, b, h, others, others >= 0)
     s = tl.zeros([RUN, SAMPLES], tl.float32)
-    for start in range(0, DIM, 64):
+    for start in range(0, HEAD_DIM, 64):
         dims = start + tl.arange(0, 64)
         s = tl.dot(
-            load_rows(x, b, h, tokens, used, dims, DIM), load_rows(other, b, h, others, others_used, dims, DIM).T, s
+            load_rows(x, b, h, tokens, used, dims, HEAD_DIM),
+            load_rows(other, b, h, others, others_used, dims, HEAD_DIM).T,
+            s,
         )
     return tl.where(finite(s), s, 0)
 
@@ -44,15 +46,15 @@ def _variance(s, GROUP: tl.constexpr):
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "length"])
-def sparse_attn_try_orders(q, k, real, content, given, cubes, looseness, heads, length, DIM: tl.constexpr):
+def sparse_attn_try_orders(q, k, valid, content, given, cubes, looseness, heads, length, HEAD_DIM: tl.constexpr):
     """How much the logits vary among the keys of a narrow block, plus among the queries of a run."""
     ORDERS: tl.constexpr = 2 if cubes is None else 3
     job, b, h = place(ORDERS * RUNS, heads)
     slots = spread_out(job % RUNS, RUNS, length // RUN) * RUN + tl.arange(0, RUN)
     tokens = _tokens(content, given, cubes, job // RUNS, b, h, slots, length)
     others = scattered(job % RUNS * SAMPLES + tl.arange(0, SAMPLES), length)
-    of_keys = _variance(_logits(k, q, real, b, h, tokens, others, DIM), NARROW)
-    s = _logits(q, k, real, b, h, tokens, others, DIM)
+    of_keys = _variance(_logits(k, q, valid, b, h, tokens, others, HEAD_DIM), NARROW)
+    s = _logits(q, k, valid, b, h, tokens, others, HEAD_DIM)
     s -= tl.sum(s, 1, keep_dims=True) / SAMPLES  # softmax ignores what a row's logits share
     tl.store(looseness + tl.program_id(0), of_keys + _variance(s, RUN))
 
@@ -73,13 +75,13 @@ def sparse_attn_take_order(content, given, cubes, looseness, chosen, heads, leng
 
 
 def choose_order(
-    q: Tensor, k: Tensor, real: Tensor | None, content: Tensor, given: Tensor | None, cubes: Tensor | None
+    q: Tensor, k: Tensor, valid: Tensor | None, content: Tensor, given: Tensor | None, cubes: Tensor | None
 ) -> Tensor:
     batch, heads, length, dim = k.shape
     orders = tuple(map(strided, (content, given, cubes)))
     looseness = k.new_empty(batch, heads, 2 if cubes is None else 3, RUNS.value, dtype=torch.float32)
     sparse_attn_try_orders[looseness.numel()](
-        *map(strided, (q[:, :: q.shape[1] // heads], k, real)), *orders, looseness, heads, length, dim, num_stages=2
+        *map(strided, (q[:, :: q.shape[1] // heads], k, valid)), *orders, looseness, heads, length, dim, num_stages=2
     )
     chosen = k.new_empty(batch, heads, length, dtype=torch.int32)
     sparse_attn_take_order[batch * heads * cdiv(length, CHUNK.value)](*orders, looseness, chosen, heads, length)

@@ -26,44 +26,46 @@ PANEL = tl.constexpr(64)
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "n_q", "n_k", "first", "last"])
+@triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k", "first", "last"])
 def sparse_attn_watch(
-    q, q_order, k, outliers, blocks, lse, shares, clusters, places, priorities, scale, heads, group, n_q, n_k, first,
-    last, DIM: tl.constexpr, WIDTH: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
+    q, q_order, k, outliers, blocks, lse, shares, clusters, places, priorities, scale, heads, group, seqlen_q, seqlen_k,
+    first, last, HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    span, b, h = place(tl.cdiv(n_q, SPAN), heads)
+    span, b, h = place(tl.cdiv(seqlen_q, SPAN), heads)
     slots, head = span * SPAN + tl.arange(0, SPAN), b * heads + h
-    tokens = tokens_in(q_order, b, h // group, slots, n_q)
+    tokens = tokens_in(q_order, b, h // group, slots, seqlen_q)
     keys = tl.load(outliers + head // group * OUTLIERS + tl.arange(0, OUTLIERS))
     dropped = tl.zeros([OUTLIERS], tl.int1)
     for i in tl.static_range(SPAN // BLOCK_Q):
-        row = head * tl.cdiv(n_q, BLOCK_Q) + tl.minimum(span * SPAN + i * BLOCK_Q, n_q - 1) // BLOCK_Q
-        dropped |= tl.load(blocks + row * tl.cdiv(n_k, BLOCK_K) + keys // BLOCK_K, keys >= 0, 0) == SUMMARY
+        row = head * tl.cdiv(seqlen_q, BLOCK_Q) + tl.minimum(span * SPAN + i * BLOCK_Q, seqlen_q - 1) // BLOCK_Q
+        dropped |= tl.load(blocks + row * tl.cdiv(seqlen_k, BLOCK_K) + keys // BLOCK_K, keys >= 0, 0) == SUMMARY
 
-    centre = clusters.centres + (head * CLUSTERS + cluster_of(span * SPAN, n_q)) * DIM
+    centre = clusters.centres + (head * CLUSTERS + cluster_of(span * SPAN, seqlen_q)) * HEAD_DIM
     s, spread = tl.zeros([SPAN, OUTLIERS], tl.float32), tl.zeros([SPAN], tl.float32)
-    for start in tl.static_range(0, DIM, PANEL):
+    for start in tl.static_range(0, HEAD_DIM, PANEL):
         dims = start + tl.arange(0, PANEL)
-        queries = load_rows(q, b, h, tokens, tokens >= 0, dims, DIM)
-        s = tl.dot(queries, load_rows(k, b, h // group, keys, keys >= 0, dims, DIM).T, s)
-        away = queries - tl.load(centre + dims, mask=dims < DIM, other=0.0).to(tl.float32)[None, :]
-        spread += tl.sum(away * away * load_moment(clusters, head // group, KEY_VARIANCE, dims, DIM)[None, :], 1)
+        queries = load_rows(q, b, h, tokens, tokens >= 0, dims, HEAD_DIM)
+        s = tl.dot(queries, load_rows(k, b, h // group, keys, keys >= 0, dims, HEAD_DIM).T, s)
+        away = queries - tl.load(centre + dims, mask=dims < HEAD_DIM, other=0.0).to(tl.float32)[None, :]
+        spread += tl.sum(away * away * load_moment(clusters, head // group, KEY_VARIANCE, dims, HEAD_DIM)[None, :], 1)
     largest = tl.max(tl.where(dropped[None, :], s, -float("inf")), 1) * scale
     missed = tl.exp2((largest - tl.load(address(lse, b, h, tokens), mask=tokens >= 0, other=0.0)) * LOG2E)
-    share = tl.load(shares + head * n_q + slots, mask=slots < n_q, other=0.0)
+    share = tl.load(shares + head * seqlen_q + slots, mask=slots < seqlen_q, other=0.0)
     risk = missed * missed / (MISSED_WEIGHT * MISSED_WEIGHT) + SHARE_RISK * share * scale * tl.sqrt(spread)
     priority = tl.where(risk >= LEAST_RISK, as_priority(RISK_PRIORITY + tl.log2(tl.maximum(risk, LEAST_RISK))), 0)
-    priority = tl.maximum(priority, odd_priority(spread, typical_spread(clusters, head, group, n_q, DIM, WIDTH)))
+    priority = tl.maximum(
+        priority, odd_priority(spread, typical_spread(clusters, head, group, seqlen_q, HEAD_DIM, HEAD_DIM_PADDED))
+    )
     store_priorities(
-        priorities, tl.program_id(0), with_reads(priority, places, b, h // group, tokens, n_q, first, last)
+        priorities, tl.program_id(0), with_reads(priority, places, b, h // group, tokens, seqlen_q, first, last)
     )
 
 
 def watch(problem: Problem, clusters: Clusters, outliers: Tensor, reads: Reads, lse: Tensor) -> Priorities:
-    (batch, heads, n_q, dim), priorities = problem.q.shape, new_priorities(problem.q)
-    sparse_attn_watch[batch * heads * cdiv(n_q, planning.SPAN)](
+    (batch, heads, seqlen_q, dim), priorities = problem.q.shape, new_priorities(problem.q)
+    sparse_attn_watch[batch * heads * cdiv(seqlen_q, planning.SPAN)](
         *map(strided, (problem.q, problem.q_order, problem.k)), outliers, problem.blocks, strided(lse), problem.shares,
-        clusters, strided(reads.places), priorities, problem.scale, heads, problem.group, n_q, problem.k.shape[2],
+        clusters, strided(reads.places), priorities, problem.scale, heads, problem.group, seqlen_q, problem.k.shape[2],
         reads.first, reads.last, dim, problem.head_sizes[2], *problem.block_size, num_warps=4,
     )  # fmt: skip
     return priorities

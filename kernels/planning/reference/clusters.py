@@ -13,7 +13,7 @@ from ...spec.problem import Problem
 from ...spec.summaries import CLUSTER_SAMPLES, CLUSTERS, SLOPE_TILE, STRAY, Clusters, cluster_starts, slope_tiles
 
 
-def find_clusters(problem: Problem, k_order: Tensor | None, real: Tensor | None) -> Clusters:
+def find_clusters(problem: Problem, k_order: Tensor | None, valid_keys: Tensor | None) -> Clusters:
     q, group, device = problem.q, problem.group, problem.q.device
     bounds = [*itertools.pairwise(cluster_starts(q.shape[2])), (0, q.shape[2])]
     slots = torch.cat([start + spread_out(CLUSTER_SAMPLES, end - start, device) for start, end in bounds])
@@ -23,30 +23,41 @@ def find_clusters(problem: Problem, k_order: Tensor | None, real: Tensor | None)
     query_mean, query_variance = _moments(rows[:, :, -1].unflatten(1, (-1, group))[:, :, i % group, i])
 
     slots = spread_out(CLUSTER_SAMPLES, problem.k.shape[2], device)
-    (keys, valid), (others, others_valid) = (_sample(problem.k, k_order, real, x) for x in (slots, slots ^ 21))
+    (keys, valid), (others, others_valid) = (_sample(problem.k, k_order, valid_keys, x) for x in (slots, slots ^ 21))
     within = _mean((keys - others).square(), valid & others_valid) / 2  # the two lie in one block
     moments = torch.stack([_mean(keys, valid), within, query_mean.square() + query_variance, query_variance], 2)
-    value_means = _mean(*_sample(problem.v, k_order, real, slots))
+    value_means = _mean(*_sample(problem.v, k_order, valid_keys, slots))
     return Clusters(centres.to(q.dtype), variances, zero_if_not_finite(moments), zero_if_not_finite(value_means))
 
 
-def fit_slope(problem: Problem, k_order: Tensor | None, real: Tensor | None, centres: Tensor) -> tuple[Tensor, Tensor]:
+def fit_slope(
+    problem: Problem, k_order: Tensor | None, valid_keys: Tensor | None, centres: Tensor
+) -> tuple[Tensor, Tensor]:
     """The covariance of keys and values inside a block, times the scale; and its product with each centre."""
-    (n_k, block), device = (problem.k.shape[2], problem.block_size[1]), centres.device
-    starts = torch.arange(slope_tiles(n_k), device=device) * cdiv(n_k, SLOPE_TILE) // slope_tiles(n_k) * SLOPE_TILE
+    (seqlen_k, block), device = (problem.k.shape[2], problem.block_size[1]), centres.device
+    starts = (
+        torch.arange(slope_tiles(seqlen_k), device=device)
+        * cdiv(seqlen_k, SLOPE_TILE)
+        // slope_tiles(seqlen_k)
+        * SLOPE_TILE
+    )
     slots = (starts[:, None] + torch.arange(SLOPE_TILE, device=device)).flatten()
-    (k, valid), (v, _) = (_sample(x, k_order, real, slots) for x in (problem.k, problem.v))
+    (k, valid), (v, _) = (_sample(x, k_order, valid_keys, slots) for x in (problem.k, problem.v))
     k, v = ((x - block_means(x, block, valid).repeat_interleave(block, 2)).where(valid[..., None], 0) for x in (k, v))
     slope = k.mT @ v * (problem.scale / valid.sum(2).clamp(min=1))[..., None, None]
     slope = zero_if_not_finite(slope.to(centres.dtype))
     return slope, widened(centres) @ widened(for_heads(slope, centres.shape[1]))
 
 
-def _sample(x: Tensor, order: Tensor | None, real: Tensor | None, slots: Tensor) -> tuple[Tensor, Tensor]:
+def _sample(x: Tensor, order: Tensor | None, valid_keys: Tensor | None, slots: Tensor) -> tuple[Tensor, Tensor]:
     """The rows in some slots, in fp32, and which are real. A slot may lie past the end."""
     inside, slots = slots < x.shape[2], slots.clamp(max=x.shape[2] - 1)
     tokens = slots[None, None] if order is None else order[:, :, slots]
-    valid = inside.expand(*x.shape[:2], -1) if real is None else inside & to_slots(real.expand(x.shape[:3]), tokens)
+    valid = (
+        inside.expand(*x.shape[:2], -1)
+        if valid_keys is None
+        else inside & to_slots(valid_keys.expand(x.shape[:3]), tokens)
+    )
     return zero_if_not_finite(to_slots(x, tokens).float()), valid
 
 

@@ -28,14 +28,18 @@ def probe_slots(problem: Problem, aim: Aim, b: int, h: int, phase: int) -> Tenso
 
 def attend_rows(problem: Problem, b: int, h: int, slots: Tensor, rounded: bool = False) -> Rows:
     """`rounded` multiplies queries by keys in the problem's own precision, to see what that costs."""
-    key_head, order, n_k = h // problem.group, problem.q_order, problem.k.shape[2]
+    key_head, order, seqlen_k = h // problem.group, problem.q_order, problem.k.shape[2]
     tokens = slots if order is None else order.expand(*problem.k.shape[:2], -1)[b, key_head, slots].long()
     queries, k = widened(problem.q[b, h, tokens]), problem.k
     if rounded:
         block = problem.block_size[1]
-        k = round_keys(problem, F.pad(widened(k), (0, 0, 0, -n_k % block)).unflatten(2, (-1, block)))[0].flatten(2, 3)
-    logits = F.linear((round_queries(queries) if rounded else queries) * problem.scale, widened(k[b, key_head, :n_k]))
-    columns = torch.arange(n_k, device=slots.device)
+        k = round_keys(problem, F.pad(widened(k), (0, 0, 0, -seqlen_k % block)).unflatten(2, (-1, block)))[0].flatten(
+            2, 3
+        )
+    logits = F.linear(
+        (round_queries(queries) if rounded else queries) * problem.scale, widened(k[b, key_head, :seqlen_k])
+    )
+    columns = torch.arange(seqlen_k, device=slots.device)
     logits = problem.mask.restrict(logits, slots.new_full((), b), slots.new_full((), h), slots[:, None], columns)
     row_max = logits.amax(1, keepdim=True).clamp(min=-1e30)
     weights = exp_((logits - row_max).to(queries.dtype))

@@ -11,15 +11,15 @@ from ...spec.planning import MEMBERS, SUBSPACE_ROUNDS, Description, grid_varianc
 from .statistics import locality, sample_statistics
 
 
-def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, description: Description) -> Tensor:
+def describe_tokens(q: Tensor, k: Tensor, valid: Tensor | None, description: Description) -> Tensor:
     """(batch, key heads, tokens, features). A group's first query head speaks for it."""
     heads, group = k.shape[1], q.shape[1] // k.shape[1]
-    statistics = sample_statistics(q, k, real)
+    statistics = sample_statistics(q, k, valid)
     members, keys = statistics.queries.unflatten(1, (heads, group))[:, :, :MEMBERS], statistics.keys
     sides = []
     if "k" in description.roles:  # softmax ignores the mean key but not the mean query, so the queries are not centred
         means = members[..., -1:, :]
-        sides.append((k, keys, (members[..., :-1, :] + means.mT @ means).mean(2), real))
+        sides.append((k, keys, (members[..., :-1, :] + means.mT @ means).mean(2), valid))
     if "q" in description.roles:
         sides.append((q[:, ::group], members[:, :, 0], keys[..., :-1, :], None))
 
@@ -34,7 +34,7 @@ def describe_tokens(q: Tensor, k: Tensor, real: Tensor | None, description: Desc
         axes = (torch.arange(size, device=k.device) - (size - 1) / 2 for size in grid)
         places = torch.stack(torch.meshgrid(*axes, indexing="ij"), 3).flatten(0, 2)
         places = F.pad(places, (0, 0, description.grid_start, k.shape[2] - description.grid_start - math.prod(grid)))
-        weight = position_weight(locality(q[:, ::group], k, real, description))[..., None, None]
+        weight = position_weight(locality(q[:, ::group], k, valid, description))[..., None, None]
         features[..., -3:] = zero_if_not_finite(places * weight * (variance / grid_variance(grid)).sqrt())
     return features
 

@@ -11,10 +11,10 @@ from .features import describe_tokens
 
 
 def content_order(
-    q: Tensor, k: Tensor, real: Tensor | None, classes: Tensor | None, description: Description
+    q: Tensor, k: Tensor, valid: Tensor | None, classes: Tensor | None, description: Description
 ) -> Tensor:
     """`classes` sorts before content does."""
-    features = describe_tokens(q, k, real, description)
+    features = describe_tokens(q, k, valid, description)
     batch, heads, length, _ = features.shape
     order = torch.arange(length, device=k.device).repeat(batch, heads, 1)
     windows = cdiv(length, WINDOW)
@@ -35,11 +35,11 @@ def _sort_runs(features: Tensor, classes: Tensor | None, order: Tensor, bounds: 
     """Sort each run along the line between the means of its halves. Outliers barely move it."""
     length = order.shape[2]
     slots = bounds[:-1, None] + torch.arange(width, device=order.device)
-    real = slots < bounds[1:, None]
+    valid = slots < bounds[1:, None]
     tokens = order[:, :, slots.clamp(max=length - 1)]
     starts = torch.arange(order.shape[:2].numel(), device=order.device).view(*order.shape[:2], 1, 1) * length
-    y = F.embedding(tokens + starts, features.flatten(0, 2)).mul_(real[..., None])
-    y.sub_(y.sum(3, keepdim=True) / real.sum(1).clamp(min=1)[:, None, None]).mul_(real[..., None])
+    y = F.embedding(tokens + starts, features.flatten(0, 2)).mul_(valid[..., None])
+    y.sub_(y.sum(3, keepdim=True) / valid.sum(1).clamp(min=1)[:, None, None]).mul_(valid[..., None])
     direction = y.take_along_dim(y.norm(dim=4).argmax(3)[..., None, None], 3)  # the farthest token
     for _ in range(SPLIT_ROUNDS):
         direction = F.normalize((direction @ y.mT).sign() @ y, dim=-1)
@@ -47,6 +47,6 @@ def _sort_runs(features: Tensor, classes: Tensor | None, order: Tensor, bounds: 
     key = along / (4 * along.abs().amax(3, keepdim=True) + 1e-30)
     if classes is not None:
         key = key + classes.expand_as(order).gather(2, tokens.flatten(2)).view_as(key)
-    tokens = tokens.gather(3, key.where(real, torch.inf).argsort(dim=3, stable=True))
-    places = slots.where(real, length).flatten()
+    tokens = tokens.gather(3, key.where(valid, torch.inf).argsort(dim=3, stable=True))
+    places = slots.where(valid, length).flatten()
     return order.new_empty(*order.shape[:2], length + 1).index_copy_(2, places, tokens.flatten(2))[..., :length]

@@ -19,17 +19,17 @@ def pool_queries(problem: Problem, clusters: Clusters, reads: Reads, sub: int) -
 
 
 def pool_keys(problem: Problem, clusters: Clusters, order: Tensor | None, sub: int) -> Pooled:
-    k, moments, real = problem.k, clusters.moments, problem.real_keys
-    real = (k.new_ones((), dtype=torch.bool) if real is None else real).expand(k.shape[:3])
-    means = block_means(k, sub, real)
-    squares = (k.float() - means.repeat_interleave(sub, 2)[:, :, : k.shape[2]]).square().where(real[..., None], 0)
+    k, moments, valid = problem.k, clusters.moments, problem.valid_keys
+    valid = (k.new_ones((), dtype=torch.bool) if valid is None else valid).expand(k.shape[:3])
+    means = block_means(k, sub, valid)
+    squares = (k.float() - means.repeat_interleave(sub, 2)[:, :, : k.shape[2]]).square().where(valid[..., None], 0)
     typical = (moments[:, :, QUERY_VARIANCE] * moments[:, :, KEY_VARIANCE]).sum(2, keepdim=True)
     distances = (squares @ moments[:, :, QUERY_VARIANCE, :, None])[..., 0]
     priorities = counted(as_priority(1 + 3 * (distances / (typical + 1e-30)).log2()))
 
-    spreads = problem.scale * block_means(squares @ moments[:, :, QUERY_POWER, :, None], sub, real)[..., 0].sqrt()
+    spreads = problem.scale * block_means(squares @ moments[:, :, QUERY_POWER, :, None], sub, valid)[..., 0].sqrt()
     means, spreads = means.where(spreads.isfinite()[..., None], 0), zero_if_not_finite(spreads)
-    log_masses = per_block(real, sub, 2, torch.sum).float().log2() + spreads.clamp(max=LARGEST_BOOST) / math.log(2)
+    log_masses = per_block(valid, sub, 2, torch.sum).float().log2() + spreads.clamp(max=LARGEST_BOOST) / math.log(2)
     first = (torch.arange(k.shape[2], device=k.device) if order is None else order).expand(k.shape[:3]) == 0
     pinned = per_block(first, problem.block_size[1], 2, torch.any)
     return Pooled(means, log_masses, log_masses + (spreads + SMALLEST_SPREAD).log2(), pinned, priorities)

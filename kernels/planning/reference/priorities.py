@@ -31,8 +31,8 @@ def rate_rows(problem: Problem, q: Tensor, clusters: Clusters, reads: Reads) -> 
     priority = as_priority((ODD_PRIORITY + 2 * octaves).clamp(max=RISK_PRIORITY).where(octaves >= 0, 0))
 
     places = (slots + 1 if reads.places is None else for_heads(reads.places, heads)).expand(q.shape[:3])
-    is_real = F.pad(places, (1, 0)).diff() > 0
-    is_read = is_real & ((places <= reads.first) | (places > places[..., -1:] - reads.last))
+    is_valid = F.pad(places, (1, 0)).diff() > 0
+    is_read = is_valid & ((places <= reads.first) | (places > places[..., -1:] - reads.last))
     is_read = is_read if problem.q_order is None else to_slots(is_read, problem.q_order)
     return priority.masked_fill(is_read, PRIORITIES - 1), spread
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...primitives.reference import scatter
 from ...spec import planning
-from ...spec.pattern import PARTIAL, SKIP, SUMMARY, WHOLE, cdiv, for_heads, pack, per_block
+from ...spec.pattern import FULL, PARTIAL, SKIP, SUMMARY, cdiv, for_heads, pack, per_block
 from ...spec.planning import RANKS, Pins, Pooled, Ranking
 from ...spec.problem import Problem
 from .summarise import of_rows
@@ -79,4 +79,4 @@ def keep_same(problem: Problem, states: Tensor, bits: Tensor) -> Tensor:
     columns = states.shape[3]
     drop = ((bits[..., None] >> torch.arange(8, dtype=torch.uint8, device=bits.device)) & 1).flatten(3)[..., :columns]
     is_sound = of_rows(problem, problem.summaries.log_weights > -torch.inf)[..., :columns]
-    return states.masked_fill(drop.bool() & is_sound & (states == WHOLE), SUMMARY).contiguous()
+    return states.masked_fill(drop.bool() & is_sound & (states == FULL), SUMMARY).contiguous()

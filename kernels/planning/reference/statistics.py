@@ -9,22 +9,22 @@ from ...primitives.reference import sample_rows, scatter
 from ...spec.planning import LOCALITY_QUERIES, SAMPLES, Description, Statistics, grid_variance
 
 
-def sample_statistics(q: Tensor, k: Tensor, real: Tensor | None) -> Statistics:
-    def table(x: Tensor, real: Tensor | None) -> Tensor:
-        rows, weights, mean = sample_rows(x, real)
+def sample_statistics(q: Tensor, k: Tensor, valid: Tensor | None) -> Statistics:
+    def table(x: Tensor, valid: Tensor | None) -> Tensor:
+        rows, weights, mean = sample_rows(x, valid)
         return torch.cat([(rows - mean).mT @ ((rows - mean) * weights), mean], 2)
 
-    return Statistics(table(q, None), table(k, real))
+    return Statistics(table(q, None), table(k, valid))
 
 
-def locality(q: Tensor, k: Tensor, real: Tensor | None, description: Description) -> Tensor:
+def locality(q: Tensor, k: Tensor, valid: Tensor | None, description: Description) -> Tensor:
     """The mean squared distance on the grid from a query to what it attends to, over that to any key."""
     grid, start = description.grid, description.grid_start
     assert grid is not None
     cells = scatter(torch.arange(SAMPLES + LOCALITY_QUERIES, device=k.device)) * math.prod(grid) // 65536
     keys, queries = (start + cells).split(SAMPLES)
     logits = q[:, :, queries].float() @ k[:, :, keys].float().mT * description.scale
-    weights = (logits if real is None else logits.where(real[:, :, None, keys], -torch.inf)).softmax(3)
+    weights = (logits if valid is None else logits.where(valid[:, :, None, keys], -torch.inf)).softmax(3)
     places = torch.stack([cells // (grid[1] * grid[2]), cells // grid[2] % grid[1], cells % grid[2]], 1)
     distances = (places[SAMPLES:, None] - places[:SAMPLES]).square().sum(2)
     return (weights * distances).sum(3).mean(2) / (2 * grid_variance(grid))

@@ -59,14 +59,14 @@ def weigh(problem: Problem, k: Tensor, v: Tensor, clusters: Clusters) -> Weighed
 def summarise(
     problem: Problem,
     k_order: Tensor | None,
-    real: Tensor | None,
+    valid_keys: Tensor | None,
     sloped: Sloped | None,
     clusters: Clusters | None = None,
 ) -> Summarised:
     k, v, heads, block = problem.k, problem.v, problem.q.shape[1], problem.block_size[1]
-    clusters = clusters or find_clusters(problem, k_order, real)
+    clusters = clusters or find_clusters(problem, k_order, valid_keys)
     slope, shifts = fit_slope(problem, k_order, sloped.keys, clusters.centres) if sloped else (None, None)
-    valid = (k.new_ones((), dtype=torch.bool) if real is None else real).expand(k.shape[:3])
+    valid = (k.new_ones((), dtype=torch.bool) if valid_keys is None else valid_keys).expand(k.shape[:3])
     if k_order is not None:
         k, v, valid = (to_slots(x, k_order) for x in (k, v, valid))
 
@@ -76,8 +76,8 @@ def summarise(
     values = (values if shifts is None else values - shifts[:, :, None, : values.shape[3]]).to(v.dtype)
     at_centre = ((keys - means[0]) * weighed.centres).sum(4)  # so the weight makes up for the key's rounding
     log_weights = ((weighed.log_sums - at_centre + weighed.raises.clamp(0, LARGEST_RAISE)) / math.log(2)).half()
-    is_whole = for_heads(F.pad(valid, (0, -k.shape[2] % block)).unflatten(2, (-1, block)).all(3), heads)
-    is_sound = is_whole[..., None] & log_weights.isfinite() & values.isfinite().all(4)
+    is_full = for_heads(F.pad(valid, (0, -k.shape[2] % block)).unflatten(2, (-1, block)).all(3), heads)
+    is_sound = is_full[..., None] & log_weights.isfinite() & values.isfinite().all(4)
 
     def as_rows(x: Tensor, otherwise: Tensor) -> Tensor:
         rows = otherwise.to(x.dtype).expand(*x.shape[:2], summary_stride(x.shape[2]), *x.shape[3:]).clone()

@@ -9,16 +9,16 @@ from ...spec.planning import HANDICAP, HANDICAP_WITH_GRID, TRIAL_RUN, TRIAL_RUNS
 
 
 def choose_order(
-    q: Tensor, k: Tensor, real: Tensor | None, content: Tensor, given: Tensor | None, cubes: Tensor | None
+    q: Tensor, k: Tensor, valid: Tensor | None, content: Tensor, given: Tensor | None, cubes: Tensor | None
 ) -> Tensor:
     given = torch.arange(k.shape[2], dtype=torch.int32, device=k.device) if given is None else given
     stacked = torch.stack([order.expand_as(content) for order in (content, given, cubes) if order is not None])
-    looseness = torch.stack([_looseness(q[:, :: q.shape[1] // k.shape[1]], k, real, order) for order in stacked])
+    looseness = torch.stack([_looseness(q[:, :: q.shape[1] // k.shape[1]], k, valid, order) for order in stacked])
     looseness[1:] *= HANDICAP if cubes is None else HANDICAP_WITH_GRID
     return stacked.take_along_dim(looseness.argmin(0)[None, :, :, None], 0)[0]
 
 
-def _looseness(q: Tensor, k: Tensor, real: Tensor | None, order: Tensor) -> Tensor:
+def _looseness(q: Tensor, k: Tensor, valid: Tensor | None, order: Tensor) -> Tensor:
     """How much the logits vary among the keys of a narrow block, plus among the queries of a run."""
     length, device = k.shape[2], k.device
     slots = spread_out(TRIAL_RUNS, length // TRIAL_RUN, device)[:, None] * TRIAL_RUN
@@ -27,8 +27,8 @@ def _looseness(q: Tensor, k: Tensor, real: Tensor | None, order: Tensor) -> Tens
 
     def rows(x: Tensor, index: Tensor) -> Tensor:
         x = to_slots(x, index).float()
-        if real is not None:
-            x = x.where(to_slots(real.expand(k.shape[:3]), index)[..., None], 0)
+        if valid is not None:
+            x = x.where(to_slots(valid.expand(k.shape[:3]), index)[..., None], 0)
         return x.unflatten(2, (TRIAL_RUNS, -1))
 
     of_keys = zero_if_not_finite(rows(k, tokens) @ rows(q, others[None, None]).mT).unflatten(3, (-1, NARROW))

@@ -10,7 +10,7 @@ from reference import assert_close, attention, causal, error, with_summaries
 from sparse_compile.kernels.planning.reference.summarise import summarise
 from sparse_compile.kernels.runtime import dense, dispatch
 from sparse_compile.kernels.spec.masks import Mask
-from sparse_compile.kernels.spec.pattern import SUMMARY, WHOLE, cdiv
+from sparse_compile.kernels.spec.pattern import FULL, SUMMARY, cdiv
 from sparse_compile.kernels.spec.precision import INT8, NATIVE
 from sparse_compile.kernels.spec.problem import Problem
 from sparse_compile.kernels.spec.summaries import by_cluster
@@ -31,7 +31,7 @@ def drawn(path, n_q, n_k, dim, kind="plain", heads=(2, 1), precision=NATIVE, val
     mask = Mask(causal=True) if kind == "causal" else Mask(visible)
     shape = (1, heads[0], cdiv(n_q, 128), cdiv(n_k, 32))
     states = mask.block_states(n_q, n_k, BLOCK, path.device).expand(shape)
-    dropped = (torch.rand(shape) < torch.rand(*shape[:3], 1) * 1.4 - 0.2).to(path.device) & (states == WHOLE)
+    dropped = (torch.rand(shape) < torch.rand(*shape[:3], 1) * 1.4 - 0.2).to(path.device) & (states == FULL)
     blocks = states.masked_fill(dropped, SUMMARY).contiguous()
     problem = Problem(q, k, v, dim**-0.5, mask, blocks, BLOCK, precision=precision)
     slope = None if mask.depends_on_query else path.randn(1, heads[1], dim, v.shape[3]) * 0.02

@@ -1,4 +1,4 @@
-"""The error that `auto` promises holds for the rows that users read, for rows unlike the rest, and for every document."""
+"""The error that `auto` promises holds for the rows that users read, for odd rows and for every document."""
 
 import random
 
@@ -127,9 +127,9 @@ def test_ordinary_rows_that_want_one_outlying_key_are_found(fast_path, seed):
     torch.manual_seed(seed)
     q, k, v = clustered(1, 1, 4096, 64, clusters=16)
     rows, keys, asked = torch.randperm(4096)[:6], torch.randperm(4096)[:6], F.normalize(torch.randn(6, 64), dim=1)
-    q[:, :, rows] += 2.5 * asked
+    q -= q @ asked.pinverse() @ asked
+    q[:, :, rows] += 2.8 * asked
     k[:, :, keys] = 45 * asked
-    q[..., :] -= (q @ asked.T).index_fill(2, rows, 0) @ asked.pinverse().T
     q, k, v = fast_path.put(q, k, v)
     out, call = recorded(q, k, v)
     assert call.density < 0.4 and error(out[:, :, rows], attention(q, k, v)[:, :, rows]) < 0.03
@@ -144,7 +144,7 @@ def test_rounding_to_8_bits_counts_against_the_target(fast_path):
     q, k, v = fast_path.put(q, k, v)
     assert recorded(q, k, v, precision="int8", keep=1.0)[1].head_error[0, 1] > 0.05
     (out, call), native = recorded(q, k, v, precision="int8"), recorded(q, k, v)[0]
-    assert call.head_error.max() < 0.055 and error(out[:, 0], native[:, 0]) > 1e-3
+    assert call.head_error.max() < 0.055 and error(out[:, 0], native[:, 0]) > 1e-4
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -16,7 +16,7 @@ def planned(monkeypatch):
     counts, select = [], auto._selected
 
     def counted(request, *rest):
-        if request.k.shape[2] != 2048 and not dispatch.rehearsing.get():  # the self-test's length
+        if request.k.shape[2] != 2048 and not dispatch.warming_up.get():  # the self-test's length
             counts.append(request.k.shape[:2].numel())
         return select(request, *rest)
 
