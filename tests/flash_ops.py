@@ -72,6 +72,17 @@ def define(name, arguments):
 batched, packed, third = (define(*item) for item in SCHEMAS.items())
 
 
+_RELEASED = {"causal": "is_causal", "rotary_interleaved": "is_rotary_interleaved", "qv": "q_v"}
+_arguments = SCHEMAS["flash_attn_3::_flash_attn_forward"].replace("Tensor? out_", "Tensor(out!)? out")
+for _new, _old in _RELEASED.items():
+    _arguments = _arguments.replace(f" {_new}=", f" {_old}=")
+torch.library.define(  # FlashAttention 3 in v2.8.3: a bare op with no rule for shapes
+    "flash_attn_3::fwd", f"(Tensor q, Tensor k, Tensor v, {_arguments}) -> (Tensor(out!), Tensor, Tensor, Tensor)"
+)
+torch.library.impl("flash_attn_3::fwd", ("cpu", "cuda"), lambda *args: third(*args))
+released_third = torch.ops.flash_attn_3.fwd
+
+
 @torch.nn.attention.varlen._varlen_attn.register_kernel("cpu")
 def _(q, k, v, cu_q, cu_k, max_q, max_k, is_causal=False, scale=None, window=None, *_):
     return *reference(q, k, v, cu_q, cu_k, scale, is_causal, window or (-1, -1)), torch.zeros(2, dtype=torch.uint64)

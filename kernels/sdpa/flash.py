@@ -28,7 +28,7 @@ from .eager import trains
 _TORCHS_NAMES = {"query": "q", "key": "k", "value": "v", "is_causal": "causal", "scale": "softmax_scale"}
 _TORCHS_NAMES |= {f"cu_seq_{x}": f"cu_seqlens_{x}" for x in "qk"} | {f"max_{x}": f"max_seqlen_{x}" for x in "qk"}
 _TUNING = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "backend", "return_lse")
-_IMPLIED = ("enable_gqa", "rotary_interleaved")  # by the shapes, and by arguments that are refused
+_IMPLIED = ("enable_gqa", "rotary_interleaved", "is_rotary_interleaved")  # by the shapes, or by refused arguments
 _FEATURES = {"dropout_p": "dropout", "softcap": "a softcap", "alibi_slopes": "ALiBi, an additive bias"}
 _FEATURES |= dict.fromkeys(("block_table", "page_table"), "a paged cache")
 _REMAINDER = dataclasses.replace(parse({"keep": 1.0, "min_tokens": 0}), auxiliary=True)

@@ -8,7 +8,8 @@ from ..spec import reasons
 from ..spec.reasons import Reason
 
 # Hugging Face's builds put a hash in the namespace, and diffusers wraps FlashAttention 3 in an op of its own.
-_FLASH = re.compile(r"\w*flash_attn\w*::_flash_attn(_varlen)?_forward|torch_attn::_varlen_attn")
+# Up to v2.8.3 FlashAttention 3 has only its C++ op, `fwd`.
+_FLASH = re.compile(r"\w*flash_attn(\w*::_flash_attn(_varlen)?_forward|_?3\w*::fwd)|torch_attn::_varlen_attn")
 _OTHERS = {
     r"sageattention\w*::\w*attn\w*": reasons.Sage(),
     r"xformers\w*::(flash_fwd|efficient_attention_forward)\w*": reasons.OtherLibrary("xformers' attention"),

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from flash_ops import FlashAttnFunc, batched, packed, reference, sage, third, xformers
+from flash_ops import FlashAttnFunc, batched, packed, reference, released_third, sage, third, xformers
 from models import EXACT, rewriting_backend, run_rewritten, sparse
 from reference import assert_close, clustered, error
 from torch.nn.attention.varlen import varlen_attn
@@ -149,3 +149,18 @@ def test_atens_fused_op_gives_its_log_sum_exp():
     assert_same_results(got, op(*tensors, is_causal=True))
     (site,) = run_rewritten(lambda *xs: sc.attention(*xs, return_lse=True), *tensors)[1]
     assert site.reason.startswith("short")
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_flash_attention_3_as_it_was_released(device, is_compiled):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            ends = {"cu_seqlens_q": cu, "cu_seqlens_k": cu, "max_seqlen_q": 200, "max_seqlen_k": 200}
+            return released_third(q, k, v, **ends, is_causal=True, is_rotary_interleaved=True, num_splits=1)
+
+    tensors, cu = device.randn(3, 300, 2, 32), edges([100, 200], device.device)
+    want, model = Model()(*tensors), sc.enable(Model(), **EXACT)
+    with sc.record() as log, torch.no_grad():
+        got = (torch.compile(model, backend=rewriting_backend([], **EXACT)) if is_compiled else model)(*tensors)
+    assert [call.sparse for call in log.calls] == [True]
+    assert_same_results(got, want)
