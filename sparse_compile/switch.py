@@ -12,9 +12,11 @@ from sparse_compile.eager.selection import Selection
 from sparse_compile.idle import Watch
 from sparse_compile.integrations import ring
 from sparse_compile.integrations.diffusers.clock import Clock
-from sparse_compile.integrations.diffusers.following import Follower, repeated_blocks, transformers_of
+from sparse_compile.integrations.diffusers.denoisers import Denoiser, denoisers_of, repeated_blocks
+from sparse_compile.integrations.diffusers.following import Follower
 from sparse_compile.kernels import private
 from sparse_compile.options import parse_options, warn_of_unmatched_globs
+from sparse_compile.passes.rewrite import Rewriter
 from sparse_compile.schedule.steps import Schedule
 
 Target = TypeVar("Target")
@@ -26,7 +28,7 @@ _OF_INDUCTOR = ("mode", "inductor")
 
 
 def enable(model_or_pipe: Target, **options: Any) -> Target:
-    """Makes the attention of a module, or of a diffusers pipeline's transformers, sparse with no `torch.compile`.
+    """Makes the attention of a module, or of a diffusers pipeline's denoisers, sparse with no `torch.compile`.
 
     A second call replaces the options, and `disable` undoes it.
 
@@ -35,7 +37,8 @@ def enable(model_or_pipe: Target, **options: Any) -> Target:
         target_error: The relative error that each head aims for, 0.05 by default. Raise it for speed.
         keep: A fixed share of the blocks, in place of `target_error`. 1.0 equals dense.
         min_tokens: Shorter attention stays dense. By default, what would not gain stays dense.
-        include, exclude: Globs on the paths of `named_modules()`, such as "*.attn1".
+        include, exclude: Globs on the paths of `named_modules()`, such as "*.attn1". In a pipeline one may begin with
+            a component's name, as "transformer_2.blocks.0" and "controlnet" do.
         dense_layers: The numbers of the main blocks that stay dense. -1 is the last.
         layout: A function from the model and its inputs to the parts of its sequence.
         dense_steps, dense_last_steps, refresh_steps: For a pipeline, as in `Steps`.
@@ -89,10 +92,12 @@ def compile_pipeline(
     """
     if parse_options(options).inductor.get("triton.cudagraphs"):
         raise ValueError("option 'mode' must not use CUDA graphs, whose replays cannot follow the steps")
-    if not (found := transformers_of(pipe)):
+    if not (found := [x.model for x in denoisers_of(pipe)]):
         raise TypeError(f"compile_pipeline needs a diffusers pipeline with a transformer, not a {type(pipe).__name__}")
     if found != models_of(pipe):
-        raise ValueError("a transformer is wrapped by torch.compile: give the pipeline its `_orig_mod` back first")
+        raise ValueError(
+            "a transformer or a ControlNet is wrapped by torch.compile: give the pipeline its `_orig_mod` back first"
+        )
     schedule = {"dense_steps": dense_steps, "dense_last_steps": dense_last_steps, "refresh_steps": refresh_steps}
     return _enable(pipe, options | schedule | {"dense_layers": dense_layers, "layout": layout}, compiles=True)
 
@@ -107,14 +112,18 @@ def restore_pipeline(pipe: Target) -> Target:
 
 
 def models_of(model_or_pipe: Any) -> list[nn.Module]:
-    found = [model_or_pipe] if isinstance(model_or_pipe, nn.Module) else transformers_of(model_or_pipe)
-    return [private.unwrapped(model) for model in found]
+    return [x.model for x in _denoisers(model_or_pipe)]
+
+
+def _denoisers(model_or_pipe: Any) -> list[Denoiser]:
+    found = [Denoiser("", model_or_pipe)] if isinstance(model_or_pipe, nn.Module) else denoisers_of(model_or_pipe)
+    return [x._replace(model=private.unwrapped(x.model)) for x in found]
 
 
 def _enable(target: Target, options: dict[str, Any], compiles: bool) -> Target:
     """Checks every argument before it changes any model."""
     private.require("attention", "checkpoints", "enable", *["compile"] * compiles)
-    found, is_pipeline = models_of(target), not isinstance(target, nn.Module)
+    found, is_pipeline = _denoisers(target), not isinstance(target, nn.Module)
     schedule = {key: options.pop(key) for key in _OF_PIPELINES if key in options}
     if schedule and not is_pipeline:
         key = next(iter(schedule))
@@ -123,13 +132,30 @@ def _enable(target: Target, options: dict[str, Any], compiles: bool) -> Target:
     layers, reader = options.pop("dense_layers", ()), options.pop("layout", None)
     layers = tuple(layers) if isinstance(layers, Iterator) else layers  # each model reads it
     rewriter, watch = parse_options(options).rewriter, Watch(is_eager=not compiles)
-    parts = [(x, Selection(x, rewriter, layers), Follower(x, clock, reader, options, watch)) for x in found]
-    warn_of_unmatched_globs(rewriter, [path for x in found for path, _ in x.named_modules(remove_duplicate=False)])
+    parts = []
+    for name, model, is_main in found:  # `dense_layers` and `layout` were written for the main models
+        selection = Selection(model, rewriter, layers if is_main else (), name, prefix=name if found[1:] else "")
+        parts.append((model, selection, Follower(model, clock, reader if is_main else None, options, watch)))
+    _warn_of_unmatched_globs(rewriter, found)
     ring.prepare()
     compiled = _compiled_call(options) if compiles else None
-    for model, selection, follower in parts:
-        models.install(model, rewriter.settings, selection, follower, repeated_blocks(model) or [model], compiled)
+    for model, selection, follower in reversed(parts):  # a module that a ControlNet borrows is the transformer's
+        blocks = repeated_blocks(model) or [model]
+        models.install(model, rewriter.settings, selection, follower, blocks, compiled, selection.prefix)
     return target
+
+
+def _warn_of_unmatched_globs(rewriter: Rewriter, found: list[Denoiser]) -> None:
+    """A component's name counts only for the globs that spell it out."""
+    heads = {x.name.partition(".")[0] for x in found}
+    for is_named in (False, True):
+        include, exclude = (
+            tuple(glob for glob in globs or () if (glob.partition(".")[0] in heads) == is_named)
+            for globs in (rewriter.include, rewriter.exclude)
+        )
+        prefixes = [(x.model, prefix) for x in found for prefix in {"", x.name * is_named}]
+        paths = [path for x, prefix in prefixes for path, _ in x.named_modules(prefix=prefix, remove_duplicate=False)]
+        warn_of_unmatched_globs(dataclasses.replace(rewriter, include=include, exclude=exclude), paths)
 
 
 def _compiled_call(options: dict[str, Any]) -> Callable[..., Any]:

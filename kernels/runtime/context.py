@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
@@ -17,8 +18,8 @@ from torch import Tensor
 
 from .. import private
 from ..methods import method_of
-from ..spec.layout import Layout
-from ..spec.reasons import Reason
+from ..spec.layout import Layout, UnusedLayoutWarning
+from ..spec.reasons import Conditioning, Reason
 from ..spec.request import Hints
 from ..spec.settings import Settings
 from .carried import Slot
@@ -68,6 +69,7 @@ class Context(NamedTuple):
     moved: Mapping[str, tuple[str, Reason | None]] | None = None  # a shared graph's paths, as they are in this block
     layout: Layout | None = None  # of the model's main attention
     layout_at: Callable[[int], Layout | None] | None = None  # of a call with any number of keys
+    is_of_a_condition: Callable[[int, int], bool] | None = None  # from a call's numbers of queries and keys
     step: Step | None = None
     override: Override | None = None
     observers: tuple[Observer, ...] = ()
@@ -85,14 +87,14 @@ class Context(NamedTuple):
     def advise(self, module: str, settings: Settings, query: Tensor, key: Tensor, value: Tensor) -> Advice:
         """Settles one call of the op. A trained selection is part of the model, so no step or layout changes it."""
         path, reason = self.verdict(module)
-        advice = Advice(path, settings, None if settings.trained else reason)
-        queries, keys = query.shape[2], key.shape[2]
-        layout = self.layout_at(keys) if self.layout_at else self.layout
-        if layout and not settings.trained and keys == layout.tokens:
-            if queries == keys:
-                advice = Advice(path, _with_spans(settings, layout), reason, Hints(layout.grid, layout.grid_start))
-            elif layout.grid and queries == math.prod(layout.grid):  # the text is among the keys only
-                advice = Advice(path, _with_spans(settings, layout), reason)
+        advice, queries, keys = Advice(path, settings), query.shape[2], key.shape[2]
+        if not settings.trained:
+            layout = self.layout_at(keys) if self.layout_at else self.layout
+            layout = layout if layout and keys == layout.tokens else None
+            if self.is_of_a_condition and self.is_of_a_condition(queries, keys):
+                reason = Conditioning()
+            hints = _hints(settings, layout, keys) if queries == keys else Hints()
+            advice = Advice(path, _with_spans(settings, layout) if layout else settings, reason, hints)
         return self.step.advise(advice, self, query, key, value) if self.step else advice
 
 
@@ -154,6 +156,16 @@ def _resumed(then: Context, catches: bool) -> Iterator[None]:
 
 def _joined(first: tuple[Observer, ...], second: tuple[Observer, ...]) -> tuple[Observer, ...]:
     return tuple(dict.fromkeys(first + second))
+
+
+def _hints(settings: Settings, layout: Layout | None, tokens: int) -> Hints:
+    """The option `grid` comes before the layout's. A method that needs its grid has checked that it fits."""
+    if settings.grid and (end := (start := settings.grid_start or 0) + math.prod(settings.grid)) <= tokens:
+        return Hints(settings.grid, start)
+    if settings.grid:
+        why = f"it ends at token {end:,}, and this attention has {tokens:,}. Count the tokens after patching"
+        warnings.warn(f"sparse_attn did not use the option 'grid': {why}.", UnusedLayoutWarning, stacklevel=1)
+    return Hints(layout.grid, layout.grid_start) if layout else Hints()
 
 
 def _with_spans(settings: Settings, layout: Layout) -> Settings:

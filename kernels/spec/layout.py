@@ -5,6 +5,10 @@ from typing import NamedTuple
 from .settings import Grid, Span
 
 
+class UnusedLayoutWarning(UserWarning):
+    """A `layout` or a `grid` that the user gave does not fit the attention."""
+
+
 class Layout(NamedTuple):
     tokens: int
     grid_start: int
@@ -15,3 +19,10 @@ class Layout(NamedTuple):
     def op_grid(self, tokens: int) -> tuple[int, ...]:
         """Returns the grid as the op takes it, for a call with this many tokens: start, frames, height and width."""
         return (self.grid_start, *self.grid) if self.grid and tokens == self.tokens else ()
+
+    def describe(self) -> str:
+        """Reads as "grid 5 x 12 x 18 from token 24, exact tokens 0-24"."""
+        facts = [f"grid {' x '.join(map(str, self.grid))} from token {self.grid_start}" if self.grid else "no grid"]
+        for name, spans in (("exact tokens", self.protect), ("references", self.references)):
+            facts += [f"{name} {' and '.join(f'{start}-{end}' for start, end in spans)}"] if spans else []
+        return ", ".join(facts)

@@ -19,12 +19,13 @@ def install(
     host: Host,
     blocks: Collection[nn.Module] = (),
     compiled: Callable[..., Any] | None = None,
+    prefix: str = "",
 ) -> None:
     """Replaces any earlier layers. `blocks` run through `compiled`, and share a graph whatever `selection` says."""
-    is_part, text, reasons = _is_part(model), settings.encode(), _reasons(model, selection)
+    is_part, text, reasons = _is_part(model), settings.encode(), _reasons(model, selection, prefix)
     above: list[Layer] = []
-    for path, module in model.named_modules():
-        if path and not _may_attend(module):
+    for path, module in model.named_modules(prefix=prefix):
+        if module is not model and not _may_attend(module):
             put(module, None)
             continue
         while above[1:] and not path.startswith(f"{above[-1].path}."):
@@ -36,9 +37,9 @@ def install(
             text,
             selection,
             reason,
-            host=None if path else host,
+            host=host if module is model else None,
             compiled=compiled if module in blocks else None,
-            is_part=is_part or bool(path),
+            is_part=is_part or module is not model,
             guards_methods=is_part or any(selection(outer.path) != reasons.get(module) for outer in above),
         )
         above.append(layer)
@@ -71,9 +72,9 @@ def _is_part(model: nn.Module) -> bool:
     return bool((layer := layer_of(model)) and layer.is_part)
 
 
-def _reasons(model: nn.Module, selection: Callable[[str], Reason | None]) -> dict[nn.Module, Reason]:
+def _reasons(model: nn.Module, selection: Callable[[str], Reason | None], prefix: str) -> dict[nn.Module, Reason]:
     """A module that has several paths stays dense if any of them does."""
-    paths = model.named_modules(remove_duplicate=False)
+    paths = model.named_modules(prefix=prefix, remove_duplicate=False)
     return {module: reason for path, module in paths if (reason := selection(path))}
 
 

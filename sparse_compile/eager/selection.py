@@ -1,5 +1,6 @@
 """Which of a model's layers a user wants dense."""
 
+import dataclasses
 import numbers
 from collections.abc import Iterable
 from typing import Any
@@ -14,10 +15,18 @@ SIDE_BRANCHES = ("vace", "control", "refiner", "adapter")  # in the names of lis
 
 
 class Selection:
-    """`dense_layers`, `include` and `exclude`, for one model. Call it with a path for the reason to stay dense."""
+    """`dense_layers`, `include` and `exclude`, for one model. Call it with a path for the reason to stay dense.
 
-    def __init__(self, model: nn.Module, rewriter: Rewriter, dense_layers: Any) -> None:
-        blocks = main_blocks(model)
+    The model's paths begin with `prefix`. A glob holds for the rest of a path, and may itself begin with `name`, the
+    model's in its pipeline.
+    """
+
+    def __init__(
+        self, model: nn.Module, rewriter: Rewriter, dense_layers: Any, name: str = "", prefix: str = ""
+    ) -> None:
+        include, exclude = (_inside(name, globs or ()) for globs in (rewriter.include, rewriter.exclude))
+        rewriter = dataclasses.replace(rewriter, include=rewriter.include and include, exclude=exclude)
+        self.prefix, blocks = prefix, main_blocks(model)
         layers = list(dense_layers) if isinstance(dense_layers, Iterable) else [None]
         if not all(isinstance(x, numbers.Integral) and -len(blocks) <= int(x) < len(blocks) for x in layers):
             raise ValueError(
@@ -28,9 +37,16 @@ class Selection:
 
     def __call__(self, path: str) -> Reason | None:
         if path not in self._reasons:
-            is_dense = matches(path, self.dense)
-            self._reasons[path] = DenseLayer("block") if is_dense else self.rewriter.deselected(path)
+            own = path.removeprefix(self.prefix).lstrip(".")
+            self._reasons[path] = DenseLayer("block") if matches(own, self.dense) else self.rewriter.deselected(own)
         return self._reasons[path]
+
+
+def _inside(name: str, globs: tuple[str, ...]) -> tuple[str, ...]:
+    """Adds what the globs that spell out the model's name, or that of a part which holds it, mean inside it."""
+    own = ["*" for glob in globs if f"{name}.".startswith(f"{glob.removesuffix('.*')}.")]
+    own += [glob.removeprefix(f"{name}.") for glob in globs if glob.startswith(f"{name}.")]
+    return (*globs, *own) if name else globs
 
 
 def main_blocks(model: nn.Module) -> list[str]:

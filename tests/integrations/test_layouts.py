@@ -76,10 +76,12 @@ def test_the_manual_covers_every_class():
     folder = diffusers.models.transformers
     classes = {name for name, x in vars(folder).items() if inspect.isclass(x) and issubclass(x, diffusers.ModelMixin)}
     tested = {name.split()[0] for name in CASES}
-    assert set(EXCEPTIONS) <= classes and set(table) == set(map(short, classes))
+    assert all(name in classes or hasattr(diffusers, name) for name in EXCEPTIONS)
+    assert set(table) == set(map(short, classes))
     assert {name for name, kind in table.items() if not kind.startswith(("None", "Not"))} == set(map(short, tested))
     with_pictures = [name for name, kind in table.items() if not kind.startswith("Not")]
-    assert f"{len(tested)} of the {len(with_pictures)} " in page and len(tested) >= 0.9 * len(with_pictures)
+    assert f"{len(tested)} of the {len(with_pictures)} " in page
+    assert sum(kind.startswith(("Picture", "Text, then")) for kind in table.values()) >= 0.9 * len(with_pictures)
 
 
 def test_prompts_of_several_lengths_in_front_leave_no_grid():
@@ -157,6 +159,15 @@ def test_the_last_clip_of_a_packed_sequence(seed):
     layout = Arrangement(grids.packed(torch.cat(positions))).expected()
     start = prompt + len(positions[1])
     assert layout == Layout(start + len(positions[2]), start, grid, ((0, prompt),)[:prompt], ((prompt, start),))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_grid_of_a_rotary_table(seed):
+    sizes = random.Random(seed)
+    grid = sizes.randint(1, 4), sizes.randint(2, 9), sizes.randint(2, 9)
+    table = (places(*grid, start=(5, 0, 0))[..., None] * torch.logspace(0, -4, 8)).sin().flatten(1).bfloat16()
+    assert grids.from_rotary(table) == grid
+    assert grids.from_rotary(table[:-1]) is None and grids.from_rotary(randn(60, 24)) is None
 
 
 class Mine(torch.nn.Module):

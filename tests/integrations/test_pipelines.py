@@ -96,7 +96,7 @@ def test_both_transformers_and_the_dense_steps_and_layers():
     _, calls = generate(pipe, inputs, 5)
     dense, mixed = [False] * 4, [True, False] * 2  # two branches of two blocks
     assert [call.sparse for call in calls] == dense * 2 + mixed * 2 + dense
-    assert [call.module for call in calls[:2]] == ["blocks.0.attn1", "blocks.1.attn1"]
+    assert [call.module for call in calls[:2]] == ["transformer.blocks.0.attn1", "transformer.blocks.1.attn1"]
     sc.compile_pipeline(pipe, 0, exclude="blocks.0", **SPARSE)
     assert [call.sparse for call in generate(pipe, inputs, 2)[1]] == [False, True] * 4
 

@@ -398,6 +398,17 @@ def _(name):
     return ltx_2(name, after=H * W, video_coords=torch.stack([positions, positions + 1], 3))
 
 
+def sana_refiner(name, rope_type):
+    config = dict(audio_num_attention_heads=1, audio_attention_head_dim=16, audio_cross_attention_dim=16)
+    found = tokens(name, config | {"rope_type": rope_type}, VOLUME, timestep=ones(1, T * H * W))
+    table = found.model.build_rotary_emb_for_absolute_positions(1, [7, 8, 9], H, W, "cpu", 24.0)
+    return found._replace(inputs=found.inputs | {"video_rotary_emb": table})
+
+
+for kind in ("interleaved", "split"):
+    case("SanaWMLTX2RefinerTransformer3DModel", variant=kind)(lambda name, kind=kind: sana_refiner(name, kind))
+
+
 # One packed sequence.
 
 

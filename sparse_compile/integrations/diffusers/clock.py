@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sparse_compile.callers import Invocation, calling_pipeline
+from sparse_compile.integrations.diffusers.denoisers import TIMESTEPS
 from sparse_compile.integrations.diffusers.timesteps import Loop, read_loop
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime import context
@@ -190,5 +191,5 @@ def _values(timestep: Tensor | None) -> tuple[float, ...]:
 
 
 def _timestep(inputs: Mapping[str, Any]) -> Tensor | None:
-    given = [inputs[name] for name in ("timestep", "timesteps", "t") if inputs.get(name) is not None]
+    given = [inputs[name] for name in TIMESTEPS if inputs.get(name) is not None]
     return torch.as_tensor(given[0]) if given else None

@@ -6,6 +6,7 @@
 import functools
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ Inputs = Mapping[str, Any]
 Reader = Callable[[Any, Inputs], Sequence[tuple[str, Any]] | None]  # a user's: each part's kind, and its count or grid
 
 _TEXTS = ("encoder_hidden_states", "encoder_hidden_states_2", "encoder_hidden_states_t5", "image_embeds", "text_bth")
+_CONDITIONS = re.compile("encoder_hidden_states|text|txt|prompt|caption|cap_feats|audio")  # also "context"
 _PICTURE_ROWS = ("video_indices", "image_indices", "vision_sequence_indexes")
 _HISTORY = {  # earlier frames come first, in larger patches the older they are
     **dict.fromkeys(("latents_clean", "latents_history_short"), (1, 2, 2)),
@@ -47,6 +49,12 @@ def find_arrangement(model: Any, inputs: Inputs, reader: Reader | None = None) -
     return Arrangement(parts) if parts else None
 
 
+def condition_lengths(inputs: Inputs) -> set[int]:
+    """Counts the tokens of each input that is a prompt or sound."""
+    names = [name for name in inputs if _CONDITIONS.search(name) and "mask" not in name]
+    return {inputs[name].shape[1] for name in names if _has(inputs, name, 3)}
+
+
 def _rule(model: Any, x: Inputs, axes: Sequence[int] = (2, 3, 4)) -> list[Part]:
     """`axes` are those of a video latent's frames, height and width."""
     if _has(x, "position_ids", 2, 3) and x["position_ids"].shape[-1] == 3 and _has(x, "hidden_states", 3):
@@ -69,6 +77,9 @@ def _pictures(model: Any, x: Inputs, axes: Sequence[int] = (2, 3, 4)) -> list[Pa
         return [target, reference(x["hidden_states"].shape[1] - target.tokens)]
     if _has(x, "hidden_states", 3) and {"num_frames", "height", "width"} <= x.keys():
         return [video(x["num_frames"], x["height"], x["width"])]
+    if _has(x, "hidden_states", 3) and "video_rotary_emb" in x:  # the sines may be split by head
+        grid = grids.from_rotary(x["video_rotary_emb"][1][0].movedim(-2, 0).flatten(1))
+        return [video(*grid or x["hidden_states"].shape[1:2])]
     if not _has(x, "hidden_states", 4, 5) or not (patch := grids.patch_size(_config(model))):
         return []
     shape = x["hidden_states"].shape
@@ -204,6 +215,10 @@ def _z_image(model: Any, x: Inputs) -> list[Part]:
     return with_text(model, [image], -image.tokens % 32 + prompt + -prompt % 32, "last")
 
 
+def _cosmos_controlnet(model: Any, x: Inputs) -> list[Part]:
+    return _pictures(model, {"hidden_states": x["latents"]})
+
+
 def _qwen_image_21(model: Any, x: Inputs) -> list[Part]:
     """The images to edit lie inside the prompt, four tokens to a slot, and the image comes last."""
     image, slots = video(*_shapes(x["img_shapes"])[-1]), x["img_mask"][0].cpu()
@@ -223,6 +238,7 @@ EXCEPTIONS: dict[str, Callable[[Any, Inputs], list[Part]]] = {
     "CogVideoXTransformer3DModel": _frames_first,
     "ConsisIDTransformer3DModel": _frames_first,
     "Cosmos3OmniTransformer": _cosmos_3,
+    "CosmosControlNetModel": _cosmos_controlnet,
     "DreamLiteTransformer2DModel": lambda model, x: [video(*x["hidden_states"].shape[2:])],  # it has no patches
     "HiDreamImageTransformer2DModel": _hidream,
     "HunyuanVideoFramepackTransformer3DModel": _framepack,
@@ -237,5 +253,6 @@ EXCEPTIONS: dict[str, Callable[[Any, Inputs], list[Part]]] = {
     "OmniGenTransformer2DModel": _omnigen,
     "QwenImage21Transformer2DModel": _qwen_image_21,
     "WanAnimate2Transformer3DModel": _wan_animate_2,
+    "ZImageControlNetModel": _z_image,
     "ZImageTransformer2DModel": _z_image,
 }

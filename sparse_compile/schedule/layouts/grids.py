@@ -30,6 +30,20 @@ def patches(sizes: Sequence[int], patch: Sequence[int], pads: bool = False) -> G
     return frames, height, width
 
 
+def from_rotary(table: Tensor) -> Grid | None:
+    """From a rotary embedding's sines, (tokens, channels). None if they show no rows, or fill no grid.
+
+    Each channel follows one axis, so it first changes after one token, after one row or after one frame.
+    """
+    changes = (table != table[:1]).byte().argmax(0).cpu()
+    steps, counts = changes[changes > 0].unique(return_counts=True)
+    axes = steps[6 * counts >= counts.sum()].tolist()  # a few slow channels change late, by rounding
+    if len(axes) not in (2, 3) or axes[0] != 1:
+        return None
+    width, area = [*axes, len(table)][1:3]
+    return None if area % width or len(table) % area else (len(table) // area, area // width, width)
+
+
 class Clip(NamedTuple):
     """Frames that are alike and go forward in time."""
 

@@ -24,6 +24,8 @@ from torch.distributed.tensor.experimental import register_sharding
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import sparse_compile as sc
+from sparse_compile.integrations.diffusers.layouts import find_layout
+from sparse_compile.kernels.spec.pattern import token_flags
 
 OPTIONS = {"keep": 0.4, "min_tokens": 512}
 
@@ -184,6 +186,29 @@ def ring(mesh):
         sc.enable(parallel_wan("_native_flash", ring_degree=2), **options)(**inputs)
 
 
+def text_stays_exact(mesh):
+    """Flux cuts its text and its image apart, and H3 cuts one sequence that holds audio too."""
+
+    def first_attention(model, inputs):
+        outputs, attn = [], model.transformer_blocks[0].attn
+        with attn.register_forward_hook(lambda *xs: outputs.append(xs[2])), torch.no_grad():
+            model(**inputs)
+        return torch.cat(outputs[0][::-1], 1) if isinstance(outputs[0], tuple) else outputs[0]
+
+    for name, degree in itertools.product(("flux", "minimax_h3"), ("ring_degree", "ulysses_degree")):
+        torch.manual_seed(0)
+        model, _, inputs = zoo.ZOO[name]()
+        layout = find_layout(model, inputs)
+        is_text = token_flags(layout.protect, layout.tokens, "cpu")[0, 0]
+        parts = is_text.tensor_split([zoo.TEXT] if name == "flux" else [])
+        is_text = torch.cat([part.chunk(2)[dist.get_rank()] for part in parts])
+        model = sc.enable(parallel_wan("native", model, **{degree: 2}), preset="sla", keep=1.0, min_tokens=256)
+        want = first_attention(model, inputs)
+        got = first_attention(sc.enable(model, preset="sla", keep=0.2, min_tokens=256), inputs)
+        torch.testing.assert_close(got[:, is_text], want[:, is_text], atol=1e-5, rtol=0)
+        assert error(got, want) > 1e-3 and (is_text.any() or dist.get_rank())
+
+
 def trained_checkpoint(mesh):
     from test_checkpoints import checkpoint, run, wan
 
@@ -193,7 +218,11 @@ def trained_checkpoint(mesh):
 
 
 @pytest.mark.parametrize(
-    "cases", [pytest.param("tensor_parallel,fsdp,dtensor", marks=pytest.mark.slow), "ulysses,ring,trained_checkpoint"]
+    "cases",
+    [
+        pytest.param("tensor_parallel,fsdp,dtensor", marks=pytest.mark.slow),
+        "text_stays_exact,ulysses,ring,trained_checkpoint",
+    ],
 )
 def test_two_processes(cases, tmp_path):
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
