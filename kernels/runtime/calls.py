@@ -14,6 +14,7 @@ from .timing import Work
 
 SHOWN_REASONS = 2  # in one row of the table
 LITTLE_SKIPPED, LITTLE_SAVED = 0.5, 0.2  # shares of attention's work and time, under which a report gives advice
+STALL_SECONDS, STALL_FACTOR = 0.25, 20  # no density makes a call this much slower than the median
 
 TOO_DENSE = "The sparse calls kept most of their blocks. Raise 'target_error', or lower 'keep'"
 TOO_SMALL = "Calls of this size do not repay their planning here. Raise 'min_tokens', so that they stay dense"
@@ -39,6 +40,7 @@ class Call:
     measured: bool = dataclasses.field(default=True, repr=False)  # a log may measure only some, and the rest hold NaN
     seconds: float = dataclasses.field(default=math.nan, repr=False, compare=False)  # of a sparse call, where known
     work: Work | None = dataclasses.field(default=None, repr=False)  # the size of a sparse call
+    has_compiled: bool = dataclasses.field(default=False, repr=False, compare=False)  # its time includes a compile
 
     @property
     def error(self) -> float | None:
@@ -59,6 +61,7 @@ class Gain:
     seconds_saved: float = 0.0  # against PyTorch's SDPA: negative for a loss, and NaN where it is not known
     dense_seconds: float = math.nan  # what SDPA would have taken for them all
     reason: Reason | None = None  # where dense calls are most of the work that is left, the commonest reason
+    compile_seconds: float = 0.0  # spent once, and so left out of the saving
 
     @staticmethod
     def of(calls: Sequence[Call]) -> "Gain":
@@ -66,11 +69,15 @@ class Gain:
         long = [call for call in calls if not call.is_short]
         if not (sparse := [call for call in long if call.sparse]):
             return Gain(reason=next((reason for reason, _ in reasons(long or calls)), None))
-        weight = _filled(
-            sparse, lambda call: call.work.weight if call.work and call.work.pairs else math.nan, default=1.0
-        )
+        weight = _filled(sparse, lambda call: call.work.weight if call.work else math.nan, default=1.0)
         density = _filled(sparse, lambda call: call.density)
-        pace = _filled(sparse, lambda call: call.seconds / weight(call))
+        timed = [call for call in sparse if not math.isnan(call.seconds)]
+        usual = statistics.median([call.seconds / weight(call) for call in timed] or [math.nan])
+
+        def is_stalled(call: Call) -> bool:  # a new length, too, can compile a kernel
+            return call.has_compiled or call.seconds > STALL_SECONDS + STALL_FACTOR * usual * weight(call)
+
+        pace = _filled(sparse, lambda call: math.nan if is_stalled(call) else call.seconds / weight(call))
         dense = {work: work.dense_seconds() if work else math.nan for work in {call.work for call in sparse}}
         dense_pace = _filled(sparse, lambda call: dense.get(call.work, math.nan) / weight(call))
         total, kept = sum(map(weight, long)), sum(weight(call) * density(call) for call in sparse)
@@ -80,19 +87,13 @@ class Gain:
             sum(weight(call) * (dense_pace(call) - pace(call)) for call in sparse),
             sum(weight(call) * dense_pace(call) for call in long),
             reasons(long)[0][0] if left_dense > kept else None,
+            sum(max(0, call.seconds - weight(call) * pace(call)) for call in filter(is_stalled, timed)),
         )
 
     @property
     def headline(self) -> str:
         """Reads as "Skipped 85% of attention's work, and saved about 12 s of SDPA's 20 s"."""
-        share = "an unmeasured share" if math.isnan(self.skipped) else f"{max(0, self.skipped):.0%}"
-        work = f"Skipped {share} of attention's work"
-        if math.isnan(self.seconds_saved + self.dense_seconds):
-            return work
-        change, dense = format_seconds(abs(self.seconds_saved)), format_seconds(self.dense_seconds)
-        if self.seconds_saved < 0:
-            return f"{work}, but added about {change} to SDPA's {dense}"
-        return f"{work}, and saved about {change} of SDPA's {dense}"
+        return _headline(self.skipped, self.seconds_saved, self.dense_seconds, "about {}", "SDPA's {}")
 
     @property
     def advice(self) -> str:
@@ -102,6 +103,20 @@ class Gain:
         if self.reason:
             return f"The commonest reason to stay dense: {self.reason.with_remedy()}"
         return TOO_DENSE if self.skipped < LITTLE_SKIPPED else TOO_SMALL
+
+
+def measured_headline(skipped: float, seconds: float, dense_seconds: float) -> str:
+    """Words the same for a model that was timed whole, both sparse and dense."""
+    return _headline(skipped, dense_seconds - seconds, dense_seconds, "{}", "the dense run's {}")
+
+
+def _headline(skipped: float, saved: float, dense: float, change_words: str, dense_words: str) -> str:
+    share = "an unmeasured share" if math.isnan(skipped) else f"{max(0, skipped):.0%}"
+    work = f"Skipped {share} of attention's work"
+    if math.isnan(saved + dense):
+        return work
+    change, whole = change_words.format(format_seconds(abs(saved))), dense_words.format(format_seconds(dense))
+    return f"{work}, but added {change} to {whole}" if saved < 0 else f"{work}, and saved {change} of {whole}"
 
 
 def mean_density(calls: Iterable[Call]) -> float:
@@ -126,7 +141,8 @@ def summary(calls: Sequence[Call]) -> str:
     if not calls:
         return "no attention call was recorded"
     gain = Gain.of(calls)
-    return ". ".join(filter(None, [gain.headline, tally(calls), gain.advice]))
+    once = f"Compiling kernels took another {format_seconds(gain.compile_seconds)}" * (gain.compile_seconds >= 1)
+    return ". ".join(filter(None, [gain.headline, tally(calls), once, gain.advice]))
 
 
 def tally(calls: Sequence[Call]) -> str:

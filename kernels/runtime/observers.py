@@ -88,5 +88,5 @@ class Log(Observer):
             call = dataclasses.replace(call, density=density, estimated_error=error, measured=True)
         if stopwatch:
             seconds = stopwatch.seconds() if call.head_error is None else math.nan  # it also ran densely
-            call = dataclasses.replace(call, seconds=seconds, work=stopwatch.work)
+            call = dataclasses.replace(call, seconds=seconds, work=stopwatch.work, has_compiled=stopwatch.has_compiled)
         return call

@@ -64,17 +64,16 @@ class Stopwatch:
     """Starts when it is made. On a GPU it times the current stream, and only `seconds` waits for that."""
 
     def __init__(self, work: Work) -> None:
-        self.work, self._kinds, self._has_compiled = work, _kinds_compiled(), False
+        self.work, self._kinds, self.has_compiled = work, _kinds_compiled(), False
         self._start, self._end = self._now(), None
 
     def stop(self) -> None:
         """Keeps the time of its first call."""
         if self._end is None:
-            self._end, self._has_compiled = self._now(), _kinds_compiled() != self._kinds
+            self._end, self.has_compiled = self._now(), _kinds_compiled() != self._kinds
 
     def seconds(self) -> float:
-        """It is NaN for a call that compiled kernels, which says nothing of the next."""
-        if self._end is None or self._has_compiled:
+        if self._end is None:
             return math.nan
         if self.work.device.type != "cuda":
             return self._end - self._start

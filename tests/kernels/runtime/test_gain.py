@@ -76,13 +76,20 @@ def test_every_sparse_call_is_timed_and_sdpa_runs_only_for_the_report(device, mo
     assert gain.seconds_saved == pytest.approx(gain.dense_seconds - sum(call.seconds for call in log.calls))
 
 
-def test_a_call_that_compiles_has_no_time(monkeypatch):
+def test_a_call_that_compiles_counts_as_its_layers_others(monkeypatch):
     monkeypatch.setattr(first_call, "prepared", set())
     monkeypatch.setattr(first_call, "prepare", lambda job, *_: first_call.prepared.add(job))
     with sc.record() as log:
         for _ in range(2):
             sc.attention(*clustered(1, 1, 512, 16), **SPARSE)
-    assert [math.isnan(call.seconds) for call in log.calls] == [True, False]
+    assert [call.has_compiled for call in log.calls] == [True, False]
+    assert log.gain().dense_seconds - log.gain().seconds_saved == pytest.approx(2 * log.calls[1].seconds)
+
+
+@pytest.mark.usefixtures("_a_second_a_head")
+def test_a_stall_is_left_out_of_the_saving_and_is_named():
+    line = summary([sparse("a", 0.1, seconds) for seconds in (0.25, 12.25, 0.25, 0.25)])
+    assert "saved about 3.0 s of SDPA's 4.0 s" in line and line.endswith("Compiling kernels took another 12 s")
 
 
 def test_a_report_that_is_read_inside_an_enabled_model_adds_no_call_and_draws_no_number():
