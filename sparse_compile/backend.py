@@ -16,6 +16,7 @@ from sparse_compile.kernels import ops, private
 from sparse_compile.options import parse_options, plain
 from sparse_compile.passes.follow import followed
 from sparse_compile.passes.place import Place
+from sparse_compile.profiles import SizeWatch
 
 
 def sparse_attn(
@@ -36,7 +37,7 @@ def sparse_attn(
         # Dynamo reuses graphs between compiles with equal options. A dict that is changed and reused equals itself.
         private.keep_options(call, plain)
     try:
-        rewriter, inductor = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
+        rewriter, inductor, profile = parse_options({**(options or {}), **({"mode": mode} if mode else {})})
     except ValueError as error:
         return _refusal(error)
     place = Place(follows=not inductor.get("triton.cudagraphs"))
@@ -44,6 +45,11 @@ def sparse_attn(
     sites = rewriter.run(graph, example_inputs, place)
     compiled = _inductor(graph, example_inputs, inductor)
     idle.note_graph(graph, rewriter, place, sites, paths)  # only now: Inductor may send a graph back to be traced again
+    if profile:
+        profile.warn_if_unfit([] if place.root is None else [place.root])
+        compiled = SizeWatch(profile).around(compiled)
+        if call:  # the same path may hold another profile at the next compile
+            private.keep_options(call, lambda given: given | {"options": plain(options) | {"profile": profile}})
     return followed(compiled, rewriter, place, sites, idle.note_run)
 
 

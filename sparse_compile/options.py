@@ -9,6 +9,7 @@ from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import parse
 from sparse_compile.passes.rewrite import Rewriter
 from sparse_compile.passes.site import matches
+from sparse_compile.profiles import Profile, with_profile
 
 
 class UnmatchedGlobWarning(UserWarning):
@@ -18,13 +19,14 @@ class UnmatchedGlobWarning(UserWarning):
 class Options(NamedTuple):
     rewriter: Rewriter
     inductor: dict[str, Any]  # patches to Inductor's configuration
+    profile: Profile | None
 
 
 def parse_options(options: Mapping[str, Any]) -> Options:
-    rest = plain(options)
+    rest, profile = with_profile(plain(options), has_steps=False)
     include, exclude = (_globs(key, rest.pop(key, None)) for key in ("include", "exclude"))
     inductor = _inductor(rest.pop("mode", None), rest.pop("inductor", None))
-    return Options(Rewriter(parse(rest), include, exclude or ()), inductor)
+    return Options(Rewriter(parse(rest), include, exclude or ()), inductor, profile)
 
 
 def plain(given: Any) -> Any:

@@ -17,6 +17,7 @@ from sparse_compile.integrations.diffusers.following import Follower
 from sparse_compile.kernels import private
 from sparse_compile.options import parse_options, warn_of_unmatched_globs
 from sparse_compile.passes.rewrite import Rewriter
+from sparse_compile.profiles import SizeWatch, with_profile
 from sparse_compile.schedule.steps import Schedule
 
 Target = TypeVar("Target")
@@ -42,6 +43,7 @@ def enable(model_or_pipe: Target, **options: Any) -> Target:
         dense_layers: The numbers of the main blocks that stay dense. -1 is the last.
         layout: A function from the model and its inputs to the parts of its sequence.
         dense_steps, dense_last_steps, refresh_steps: For a pipeline, as in `Steps`.
+        profile: What `tune` returned, or the path of its file. Options beside it override its own.
         **options: The others of `attention`, such as `preset` and `precision`.
 
     Example:
@@ -74,9 +76,9 @@ def compile_pipeline(
     pipe: Target,
     dense_steps: float | None = None,
     *,
-    dense_last_steps: float = 0,
-    dense_layers: Iterable[int] = (),
-    refresh_steps: int = 4,
+    dense_last_steps: float | None = None,
+    dense_layers: Iterable[int] | None = None,
+    refresh_steps: int | None = None,
     layout: Callable[..., Any] | None = None,
     **options: Any,
 ) -> Target:
@@ -85,12 +87,12 @@ def compile_pipeline(
     Args:
         pipe: It is changed in place. `restore_pipeline` undoes that.
         mode, inductor: Inductor's mode, which must not use CUDA graphs, and a dict of its options.
-        **options: Those of `enable`, such as `target_error`, `keep` and `min_tokens`. So are the named arguments.
+        **options: Those of `enable`, such as `target_error`, `keep` and `profile`. So are the named arguments.
 
     Example:
         >>> video = sc.compile_pipeline(pipe, target_error=0.1)(prompt).frames
     """
-    if parse_options(options).inductor.get("triton.cudagraphs"):
+    if parse_options({key: options.get(key) for key in _OF_INDUCTOR}).inductor.get("triton.cudagraphs"):
         raise ValueError("option 'mode' must not use CUDA graphs, whose replays cannot follow the steps")
     if not (found := [x.model for x in denoisers_of(pipe)]):
         raise TypeError(f"compile_pipeline needs a diffusers pipeline with a transformer, not a {type(pipe).__name__}")
@@ -99,7 +101,8 @@ def compile_pipeline(
             "a transformer or a ControlNet is wrapped by torch.compile: give the pipeline its `_orig_mod` back first"
         )
     schedule = {"dense_steps": dense_steps, "dense_last_steps": dense_last_steps, "refresh_steps": refresh_steps}
-    return _enable(pipe, options | schedule | {"dense_layers": dense_layers, "layout": layout}, compiles=True)
+    named = schedule | {"dense_layers": dense_layers, "layout": layout}
+    return _enable(pipe, options | {key: given for key, given in named.items() if given is not None}, compiles=True)
 
 
 def restore_pipeline(pipe: Target) -> Target:
@@ -109,6 +112,10 @@ def restore_pipeline(pipe: Target) -> Target:
         >>> dense_video = sc.restore_pipeline(pipe)(prompt).frames
     """
     return disable(pipe)
+
+
+def is_pipeline(model_or_pipe: Any) -> bool:
+    return not isinstance(model_or_pipe, nn.Module) and bool(denoisers_of(model_or_pipe))
 
 
 def models_of(model_or_pipe: Any) -> list[nn.Module]:
@@ -123,12 +130,13 @@ def _denoisers(model_or_pipe: Any) -> list[Denoiser]:
 def _enable(target: Target, options: dict[str, Any], compiles: bool) -> Target:
     """Checks every argument before it changes any model."""
     private.require("attention", "checkpoints", "enable", *["compile"] * compiles)
-    found, is_pipeline = _denoisers(target), not isinstance(target, nn.Module)
+    found, has_steps = _denoisers(target), is_pipeline(target)
+    options, profile = with_profile(options, has_steps)
     schedule = {key: options.pop(key) for key in _OF_PIPELINES if key in options}
-    if schedule and not is_pipeline:
+    if schedule and not has_steps:
         key = next(iter(schedule))
         raise ValueError(f"{key!r} needs a pipeline: enable that, or give it to sparse_compile.Steps in your own loop")
-    clock = Clock(target, Schedule(**schedule)) if is_pipeline else None
+    clock = Clock(target, Schedule(**schedule)) if has_steps else None
     layers, reader = options.pop("dense_layers", ()), options.pop("layout", None)
     layers = tuple(layers) if isinstance(layers, Iterator) else layers  # each model reads it
     rewriter, watch = parse_options(options).rewriter, Watch(is_eager=not compiles)
@@ -137,11 +145,14 @@ def _enable(target: Target, options: dict[str, Any], compiles: bool) -> Target:
         selection = Selection(model, rewriter, layers if is_main else (), name, prefix=name if found[1:] else "")
         parts.append((model, selection, Follower(model, clock, reader if is_main else None, options, watch)))
     _warn_of_unmatched_globs(rewriter, found)
+    if profile:
+        profile.warn_if_unfit([x.model for x in found])
     ring.prepare()
     compiled = _compiled_call(options) if compiles else None
     for model, selection, follower in reversed(parts):  # a module that a ControlNet borrows is the transformer's
         blocks = repeated_blocks(model) or [model]
-        models.install(model, rewriter.settings, selection, follower, blocks, compiled, selection.prefix)
+        host = SizeWatch(profile).inside(follower) if profile else follower
+        models.install(model, rewriter.settings, selection, host, blocks, compiled, selection.prefix)
     return target
 
 
