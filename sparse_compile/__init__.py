@@ -17,8 +17,10 @@ from sparse_compile.integrations.checkpoints import load_checkpoint
 from sparse_compile.kernels.runtime.records import record
 from sparse_compile.methods import h3_attention, veda_attention
 from sparse_compile.patterns import block_sparse_attention, to_pattern
+from sparse_compile.profiles import Profile, ProfileWarning
 from sparse_compile.reports.comparison import compare
 from sparse_compile.reports.inspection import explain, rewrite, rewriting
+from sparse_compile.reports.tuning import tune
 from sparse_compile.schedule.steps import Steps
 from sparse_compile.switch import compile_pipeline, disable, enable, restore_pipeline
 
@@ -27,6 +29,8 @@ _transformers.register()
 
 __all__ = [
     "NothingRewrittenWarning",
+    "Profile",
+    "ProfileWarning",
     "Steps",
     "attention",
     "block_sparse_attention",
@@ -44,5 +48,6 @@ __all__ = [
     "rewriting",
     "sparsevlm",
     "to_pattern",
+    "tune",
     "veda_attention",
 ]

@@ -24,7 +24,9 @@ class Frames:
                 result = result.reshape(len(result), 1, -1, 1)
             else:
                 result = result.movedim(1 if self.are_latents else -3, -1)
-        self.frames = list(_frames(result))
+        is_batch = isinstance(result, (list, tuple)) or getattr(result, "ndim", 0) > 3
+        self.samples = [list(_frames(sample)) for sample in (result if is_batch else [result])]
+        self.frames = [frame for sample in self.samples for frame in sample]
         if not self.frames:
             raise ValueError(f"the pipeline returned no frames, images or latents, but a {type(result).__name__}")
         self.is_picture = min(_floats(self.frames[0]).shape[:2]) > 1
@@ -36,10 +38,12 @@ class Frames:
 
     def psnr(self, dense: "Frames") -> float:
         """Returns the PSNR in dB, over all frames at once. The peak is white, or the range of the dense latents."""
-        pairs = zip(map(_floats, self.frames), map(_floats, dense.frames), strict=True)
-        lost = torch.stack([(own - wanted).square().mean().double() for own, wanted in pairs]).mean()
-        low, high = dense.limits()
-        return float(10 * torch.log10((high - low) ** 2 / lost)) if lost else math.inf
+        return _psnr(self.frames, dense.frames, *dense.limits())
+
+    def psnr_by_sample(self, dense: "Frames") -> list[float]:
+        """Does the same for each video or image of the batch."""
+        limits = dense.limits()
+        return [_psnr(own, wanted, *limits) for own, wanted in zip(self.samples, dense.samples, strict=True)]
 
     def shown(self, dense: "Frames") -> dict[int, Tensor]:
         """Returns a few frames by their numbers, as bytes (height, width, 3). Of latents, the first channels."""
@@ -52,6 +56,12 @@ class Frames:
             x = ((x - low) / (high - low)).nan_to_num(0).clamp(0, 1)
             pictures[number] = x.mul(255).round().byte().movedim(0, -1).contiguous()
         return pictures
+
+
+def _psnr(frames: list[Any], dense: list[Any], low: float, high: float) -> float:
+    pairs = zip(map(_floats, frames), map(_floats, dense), strict=True)
+    lost = torch.stack([(own - wanted).square().mean().double() for own, wanted in pairs]).mean()
+    return float(10 * torch.log10((high - low) ** 2 / lost)) if lost else math.inf
 
 
 def _first_result(output: Any) -> Any:

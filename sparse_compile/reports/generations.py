@@ -1,11 +1,8 @@
 """Runs a pipeline's whole generation dense and sparse from one seed, and compares the frames."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
-import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,88 +13,39 @@ from sparse_compile.eager.modules import layer_of
 from sparse_compile.integrations.diffusers.following import transformers_of
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.runtime import context
-from sparse_compile.kernels.runtime.calls import Call, mean_density, reasons
 from sparse_compile.kernels.runtime.observers import Detail, Log
-from sparse_compile.kernels.spec.tables import format_table
+from sparse_compile.profiles import TARGETS
 from sparse_compile.reports.frames import Frames
-from sparse_compile.reports.sweeps import TARGETS, Aim, with_progress
+from sparse_compile.reports.results import Comparison, Run
+from sparse_compile.reports.sweeps import Aim, Progress, every_block
 from sparse_compile.reports.trial import Trial
 from sparse_compile.switch import enable, models_of
 
 WARM_UP_RUNS = 6  # of the model: with guidance, a dense step, one that plans afresh, and one that reuses
 
 
-@dataclasses.dataclass
-class Outcome:
-    label: str
-    seconds: float  # of the whole generation
-    output: Any = dataclasses.field(repr=False)  # what the pipeline returned
-    speedup: float = 1.0
-    psnr: float = math.inf  # in dB, against the dense generation
-    density: float = 1.0  # the mean over the calls that are long enough to go sparse, with dense ones counted as 1
-    calls: list[Call] = dataclasses.field(default_factory=list, repr=False)
-
-
-@dataclasses.dataclass
-class Generations:
-    device: str
-    prompt: str
-    dense: Outcome
-    runs: list[Outcome]  # one for each target
-    output_type: str | None = None
-
-    RUN_HEADER = ("run", "seconds", "speed-up", "density", "PSNR (dB)")
-    DENSE_HEADER = ("calls", "stayed dense because")
-
-    def run_rows(self) -> list[list[str]]:
-        return [
-            [
-                r.label,
-                f"{r.seconds:.2f}",
-                f"{r.speedup:.2f}x",
-                f"{r.density:.3f}",
-                f"{r.psnr:.1f}".replace("inf", "same"),
-            ]
-            for r in (self.dense, *self.runs)
-        ]
-
-    def dense_rows(self) -> list[list[str]]:
-        return [[str(count), reason] for reason, count in reasons(self.runs[0].calls)]
-
-    def frames(self, run: Outcome) -> Frames:
-        return Frames(run.output, self.output_type)
-
-    def __str__(self) -> str:
-        runs = f"On {self.device}\n{format_table(self.RUN_HEADER, self.run_rows())}"
-        return f"{runs}\n\n{format_table(self.DENSE_HEADER, self.dense_rows())}" if self.dense_rows() else runs
-
-    def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Saves one self-contained page with the table, and frames side by side. It needs the `plot` extra."""
-        from sparse_compile.reports import page
-
-        page.save(page.of_generations(self), path)
-
-
-def compare_generations(pipe: Any, tried: Sequence[dict[str, Any]]) -> Callable[..., Generations]:
+def compare_generations(pipe: Any, tried: Sequence[dict[str, Any]]) -> Callable[..., Comparison]:
     """Both sides run eagerly, the sparse one under `enable`. The pipeline is left as it was."""
     for options in tried:
         with _enabled(pipe, options):  # a bad option fails now, and not after the dense generation
             pass
 
     @torch.no_grad()
-    def run(*args: Any, **kwargs: Any) -> Generations:
+    def run(*args: Any, **kwargs: Any) -> Comparison:
         trial, output_type = Trial(pipe, args, kwargs), kwargs.get("output_type")
         jobs: list[Callable[[], Any]] = [
             functools.partial(_warm_up, pipe, trial, tried[0]),
             functools.partial(_dense, pipe, trial),
+            functools.partial(_every_block, pipe, trial, tried[0]),
             *(functools.partial(_sparse, pipe, trial, options) for options in tried),
         ]
         with torch.compiler.set_stance("force_eager"):
-            _, dense, *runs = (job() for job in with_progress(jobs, end="\n"))
+            _, dense, ours, *runs = (job() for job in Progress("compare", len(jobs)).over(jobs))
         wanted = Frames(dense.output, output_type)
         for own in runs:
             own.speedup, own.psnr = dense.seconds / own.seconds, Frames(own.output, output_type).psnr(wanted)
-        return Generations(trial.device_name(), _prompt(args, kwargs), dense, runs, output_type)
+        floor = None if ours is None else Frames(ours, output_type).psnr(wanted)
+        return Comparison(trial.device_name(), dense, runs, [], floor, _prompt(args, kwargs), output_type)
 
     return run
 
@@ -127,18 +75,25 @@ def _warm_up(pipe: Any, trial: Trial, options: dict[str, Any]) -> None:
         trial.call(pipe)
 
 
-def _dense(pipe: Any, trial: Trial) -> Outcome:
+def _dense(pipe: Any, trial: Trial) -> Run:
     with suspended(models_of(pipe)), context.updated(override=context.all_dense):
-        return Outcome("dense", *trial.timed(pipe))
+        seconds, output = trial.timed(pipe)
+    return Run("dense", seconds, output=output)
 
 
-def _sparse(pipe: Any, trial: Trial, options: dict[str, Any]) -> Outcome:
+def _every_block(pipe: Any, trial: Trial, options: dict[str, Any]) -> Any:
+    """Returns the output of a second dense kernel, our own, or None if no call took it."""
+    with _enabled(pipe, options), context.updated(override=every_block), context.observed_by(log := Log(Detail.NONE)):
+        output = trial.call(pipe)
+    return output if any(call.sparse for call in log.calls) else None
+
+
+def _sparse(pipe: Any, trial: Trial, options: dict[str, Any]) -> Run:
     aim, log = Aim(options), Log(Detail.DENSITY)
     with _enabled(pipe, options), context.updated(override=aim), context.observed_by(log):
         seconds, output = trial.timed(pipe)
-    calls = log.calls
     asked = parse({key: options.get(key) for key in ("preset", *TARGETS)})
-    return Outcome(aim.label(asked, calls), seconds, output, density=mean_density(calls), calls=calls)
+    return Run(aim.label(asked, log.calls), seconds, log.calls, output=output)
 
 
 def _prompt(args: Sequence[Any], kwargs: dict[str, Any]) -> str:

@@ -12,12 +12,16 @@ from torch.fx import GraphModule
 from sparse_compile.eager.models import suspended
 from sparse_compile.integrations import ring
 from sparse_compile.kernels import private
+from sparse_compile.kernels.runtime import context
+from sparse_compile.kernels.runtime.calls import Call, Gain
+from sparse_compile.kernels.runtime.observers import Detail, Log
 from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.options import parse_options, warn_of_unmatched_globs
 from sparse_compile.passes.follow import followed
 from sparse_compile.passes.place import Place, joined
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.escapes import EscapeWatcher
+from sparse_compile.reports.results import with_dense_sites
 from sparse_compile.reports.state import preserved
 from sparse_compile.switch import models_of
 
@@ -27,6 +31,7 @@ Program = TypeVar("Program", GraphModule, ExportedProgram)
 @dataclasses.dataclass
 class Report:
     sites: list[Site] = dataclasses.field(default_factory=list)
+    calls: Sequence[Call] = dataclasses.field(default=(), repr=False, compare=False)  # where the model has also run
 
     def __str__(self) -> str:
         if not self.sites:
@@ -35,7 +40,8 @@ class Report:
         table = format_table(("module", "batch x heads x queries x keys x dim", "outcome"), rows)
         count = f"{sum(site.rewritten for site in self.sites)} of {len(self.sites)} rewritten"
         remedies = dict.fromkeys(f"{site.reason.remedy}." for site in self.sites if site.reason and site.reason.remedy)
-        return "\n".join([table, *remedies, count])
+        opening = [Gain.of(self.calls).headline] if self.calls else []
+        return "\n".join([*opening, table, *remedies, count])
 
 
 def _outcome(site: Site) -> str:
@@ -93,7 +99,9 @@ def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
         if watcher.paths:
             warn_of_unmatched_globs(rewriter, watcher.paths.values())
         with under(options, model), preserved(model), compiled_by(backend, model) as compiled, watcher.watching():
-            compiled(*args, **kwargs)
+            with context.observed_by(log := Log(Detail.DENSITY)):
+                compiled(*args, **kwargs)
+        report.calls = with_dense_sites(log.calls, report.sites)
         return report
 
     return run

@@ -33,42 +33,36 @@ blockquote { margin: 1em 0; padding-left: 1em; border-left: 3px solid #ddd; whit
 """
 
 
-def of_model(comparison: Any) -> list[str]:
-    parts = [
-        f"<h1>Sparse against dense</h1><p>Measured on {escape(comparison.device)}. Errors are relative L2.</p>",
-        _table(comparison.RUN_HEADER, comparison.run_rows()),
-        _trade_off(comparison),
-    ]
-    for run in comparison.runs:
-        parts.append(f"<h2>{escape(run.label)}</h2>")
-        if run.calls:
-            parts += [_by_layer(run), _table(comparison.LAYER_HEADER, run.layer_rows()), _maps(run)]
-    if comparison.dense_rows():
-        parts += ["<h2>Left dense</h2>", _table(("layer", "reason"), comparison.dense_rows())]
-    return parts
-
-
-def of_generations(comparison: Any) -> list[str]:
-    dense = comparison.frames(comparison.dense)
-    kind = "latents, and the pictures show their first channels" if dense.are_latents else "pixels"
-    parts = [
-        "<h1>Sparse against dense</h1>",
-        f"<p>Measured on {escape(comparison.device)}, from one seed. PSNR is of {kind}.</p>",
-        f"<blockquote>{escape(comparison.prompt)}</blockquote>" if comparison.prompt else "",
-        _table(comparison.RUN_HEADER, comparison.run_rows()),
-    ]
-    if dense.is_picture:
-        parts.append(_side_by_side(comparison, dense))
-    if comparison.dense_rows():
-        parts += ["<h2>Left dense</h2>", _table(comparison.DENSE_HEADER, comparison.dense_rows())]
-    return parts
-
-
-def save(parts: Iterable[str], path: str | os.PathLike[str]) -> None:
+def save(comparison: Any, path: str | os.PathLike[str]) -> None:
+    parts = ["<h1>Sparse against dense</h1>", *(f"<p>{escape(line)}</p>" for line in comparison.findings())]
+    parts += _of_generations(comparison) if comparison.has_frames else _of_model(comparison)
+    if (left_dense := comparison.left_dense()).rows:
+        parts += ["<h2>Left dense</h2>", _table(*left_dense)]
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>sparse-compile</title>'
     body = "".join(parts)
     page = f'<!doctype html><html lang="en"><head>{head}<style>{STYLE}</style></head><body>{body}</body></html>'
     pathlib.Path(path).write_text(page, encoding="utf-8", errors="replace")
+
+
+def _of_model(comparison: Any) -> list[str]:
+    parts = [f"<p>Measured on {escape(comparison.device)}. Errors are relative L2.</p>"]
+    parts += [_table(*comparison.overview()), _trade_off(comparison)]
+    for run in comparison.runs:
+        parts.append(f"<h2>{escape(run.label)}</h2>")
+        if run.calls:
+            parts += [_by_layer(run), _table(*run.layers()), _maps(run)]
+    return parts
+
+
+def _of_generations(comparison: Any) -> list[str]:
+    dense = comparison.frames(comparison.dense)
+    kind = "latents, and the pictures show their first channels" if dense.are_latents else "pixels"
+    return [
+        f"<p>Measured on {escape(comparison.device)}, from one seed. PSNR is of {kind}.</p>",
+        f"<blockquote>{escape(comparison.prompt)}</blockquote>" if comparison.prompt else "",
+        _table(*comparison.overview()),
+        _side_by_side(comparison, dense) if dense.is_picture else "",
+    ]
 
 
 def _side_by_side(comparison: Any, dense: Any) -> str:

@@ -2,16 +2,15 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from sparse_compile.kernels.methods import method_of
 from sparse_compile.kernels.runtime.calls import Call
 from sparse_compile.kernels.spec.settings import Settings, checked
+from sparse_compile.profiles import TARGETS
 
 Item = TypeVar("Item")
-
-TARGETS = ("target_error", "keep")
 
 
 def variants(options: dict[str, Any]) -> list[dict[str, Any]]:
@@ -44,10 +43,33 @@ class Aim:
         return " and ".join(dict.fromkeys(method_of(own).label(own) for own in self.ran.values() or [asked]))
 
 
-def with_progress(items: Sequence[Item], end: str = "") -> Iterator[Item]:
-    """Shows a bar on stderr for several items. An `end` of a new line leaves room for their own bars."""
-    for done in range(len(items) + 1):
-        if len(items) > 1:
-            bar = f"\rsparse_compile.compare [{'#' * done}{'.' * (len(items) - done)}] {done}/{len(items)}"
-            print(bar, end="\n" if done == len(items) else end, file=sys.stderr, flush=True)
-        yield from items[done : done + 1]
+def every_block(settings: Settings) -> Settings:
+    """An override under which our kernels attend to every block: a second dense kernel."""
+    return dataclasses.replace(settings, keep=1.0, target_error=None, precision=None)
+
+
+@dataclasses.dataclass
+class Progress:
+    """A bar on stderr. Each turn has a line of its own, because a pipeline draws bars between them."""
+
+    name: str
+    total: int
+    done: int = 0
+
+    def advance(self, note: str = "") -> None:
+        self.done += 1
+        bar = f"[{'#' * self.done}{'.' * (self.total - self.done)}] {self.done}/{self.total}"
+        print(f"sparse_compile.{self.name} {bar} {note}".rstrip(), file=sys.stderr, flush=True)
+
+    def finish(self) -> None:
+        """Fills the bar of a job that needed fewer turns."""
+        if self.done < self.total:
+            self.done = self.total - 1
+            self.advance("done")
+
+    def over(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Advances after each item, if there are several."""
+        for item in items:
+            yield item
+            if self.total > 1:
+                self.advance()

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ class Trial:
         self.model, self.inputs = model, (args, kwargs)
         weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
         devices = itertools.chain(
-            (x.device for x in itertools.chain(_tensors(self.inputs), weights)),
+            (x.device for x in itertools.chain(tensors_in(self.inputs), weights)),
             [getattr(model, "_execution_device", None)],  # a pipeline's, also when it is offloaded
         )
         self.gpu = next((device for device in devices if device and device.type == "cuda"), None)
@@ -35,7 +35,7 @@ class Trial:
         return torch.cuda.get_device_name(self.gpu) if self.gpu else "the CPU"
 
     def fresh_inputs(self) -> Any:
-        copies = {id(x): x.detach().clone() for x in _tensors(self.inputs)}
+        copies = {id(x): x.detach().clone() for x in tensors_in(self.inputs)}
         callbacks = {id(x): x for key, x in self.inputs[1].items() if key.startswith("callback")}
         return copy.deepcopy(self.inputs, copies | callbacks)
 
@@ -46,7 +46,9 @@ class Trial:
 
     def outputs(self, model: Callable[..., Any]) -> list[Tensor]:
         """Returns the floating-point outputs, on the CPU."""
-        return [x.cpu().clone() for x in _tensors(self.call(model)) if x.is_floating_point()]
+        if not (found := [x.cpu().clone() for x in tensors_in(self.call(model)) if x.is_floating_point()]):
+            raise ValueError("the model returned no floating-point tensor to compare")
+        return found
 
     def median_seconds(self, model: Callable[..., Any]) -> float:
         times: list[float] = []
@@ -87,11 +89,18 @@ class Trial:
         return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def relative_error(got: Sequence[Tensor], want: Sequence[Tensor]) -> float:
+    """An infinity that both have, such as a masked logit, is no error."""
+    lost = torch.stack([(a.double() - b.double()).where(a != b, 0).norm() for a, b in zip(got, want)]).norm()
+    size = torch.stack([b.double().where(~b.isinf(), 0).norm() for b in want]).norm()
+    return float(lost / size.clamp(min=1e-30))
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
     found = []
     for leaf in tree_leaves(tree):
         if isinstance(leaf, Tensor):
             found.append(leaf)
         elif dataclasses.is_dataclass(leaf):
-            found += _tensors([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+            found += tensors_in([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
     return found

@@ -1,5 +1,6 @@
 """`sc.compare` and its pages, what `sc.explain` sees outside graphs, and `python -m sparse_compile`."""
 
+import dataclasses
 import html
 import math
 import re
@@ -72,11 +73,14 @@ def test_the_speed_up_is_of_the_median_times(monkeypatch):
     seconds = iter([9, 6, 5, 2, 100, 1, 12, 12, 12])
     monkeypatch.setattr(Trial, "timed", lambda *_: (next(seconds), None))
     comparison = sc.compare(Attend(), keep=numpy.array([0.25, 0.5]), **SLA)(*clustered(1, 1, 256, 16))
-    assert [row[:3] for row in comparison.run_rows()] == [
+    assert [row[:3] for row in comparison.overview().rows] == [
         ["dense", "6000.00", "1.00x"],
         ["sla, keep 0.25", "2000.00", "3.00x"],
         ["sla, keep 0.5", "12000.00", "0.50x"],
     ]
+    faster, slower = str(comparison).splitlines()[:2]
+    assert faster == "sla, keep 0.25: Skipped 75% of attention's work, and saved 4.0 s of the dense run's 6.0 s."
+    assert "Skipped 50% of attention's work, but added 6.0 s" in slower
 
 
 class Outer(nn.Module):
@@ -259,7 +263,7 @@ def test_whole_generations_from_one_seed(tmp_path, capsys):
     comparison = sc.compare(pipe, keep=[0.25, 1.0], **options)(
         prompt, generator=generator, callback_on_step_end=lambda *x: seen.append(x[1]) or {}, **inputs
     )
-    assert "4/4" in capsys.readouterr().err and len(seen) == 6 + 3 * 8 and (generate() == before).all()
+    assert "5/5" in capsys.readouterr().err and len(seen) == 6 + 4 * 8 and (generate() == before).all()
 
     quarter, whole = comparison.runs
     assert (comparison.dense.output.frames == dense).all() and (quarter.output.frames == sparse).all()
@@ -268,7 +272,9 @@ def test_whole_generations_from_one_seed(tmp_path, capsys):
         and whole.psnr > quarter.psnr + 20
     )
     assert (quarter.density, whole.density) == ((2 + 6 * 0.25) / 8, 1.0)
-    assert all(text in str(comparison) for text in ("PSNR", "sla, keep 0.25", "step 1 is one of the dense steps"))
+    assert comparison.floor == whole.psnr and "Two dense kernels agree" in str(comparison)
+    assert "agree to 24.5 dB" in str(dataclasses.replace(comparison, floor=24.5))
+    assert all(text in str(comparison) for text in ("PSNR (dB)", "sla, keep 0.25", "step 1 is one of the dense steps"))
 
     comparison.save_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
@@ -283,7 +289,7 @@ def test_a_compiled_pipeline_is_compared_with_a_dense_one_and_a_bad_option_fails
     sc.compile_pipeline(pipe, dense_steps=0, **OTHER)
     comparison = sc.compare(pipe, keep=0.25, **SLA)("", **inputs)
     lost = (comparison.runs[0].output.frames - dense).square().mean()
-    assert torch.equal(comparison.dense.output.frames, dense)
+    assert torch.equal(comparison.dense.output.frames, dense) and "PSNR of latents" in str(comparison)
     assert comparison.runs[0].psnr == pytest.approx(10 * math.log10((dense.max() - dense.min()) ** 2 / lost))
     with pytest.raises(ValueError, match="'keep'"):
         sc.compare(pipe, keep=[0.5, 2])

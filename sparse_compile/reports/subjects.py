@@ -1,0 +1,110 @@
+"""What `tune` tunes, a pipeline or a model: how it runs under some options, and how good its output is."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from sparse_compile.eager.models import suspended
+from sparse_compile.kernels.runtime import context, records
+from sparse_compile.kernels.runtime.observers import Log
+from sparse_compile.options import parse_options
+from sparse_compile.passes.follow import followed
+from sparse_compile.passes.place import Place
+from sparse_compile.passes.site import Site
+from sparse_compile.reports.frames import Frames
+from sparse_compile.reports.inspection import compiled_by
+from sparse_compile.reports.trial import Trial, relative_error, tensors_in
+from sparse_compile.switch import enable, models_of
+
+SCENE_MARGIN, SAMPLE_MARGIN = 2.0, 2.0  # dB. The second is divided by the samples, whose worst has that part in it
+MODEL_MARGIN = 1.0  # dB. One pass does not amplify an error as a generation does
+
+
+class Pipeline:
+    """It runs under `enable`, once for each setting."""
+
+    measures_every = 7  # of the calls, since the run that is measured is also the one that is timed
+
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.model, self.trial, self.output_type = model, Trial(model, args, kwargs), kwargs.get("output_type")
+
+    def run(self, options: dict[str, Any] | None, log: Log) -> tuple[float, Any]:
+        """Returns the seconds and the output. With no options it is dense."""
+        with enabled(self.model, options), context.observed_by(log):
+            return self.trial.timed(self.model)
+
+    def measure(self, dense: Any) -> str:
+        return "latent PSNR" if Frames(dense, self.output_type).are_latents else "PSNR"
+
+    def qualities(self, output: Any, dense: Any) -> list[float]:
+        """Returns each sample's, in dB."""
+        return Frames(output, self.output_type).psnr_by_sample(Frames(dense, self.output_type))
+
+    def margin(self, samples: int) -> float:
+        return SCENE_MARGIN + SAMPLE_MARGIN / samples
+
+
+class Model:
+    """It runs under `enable`. Where that finds no attention, it runs under the pass, without Inductor."""
+
+    measures_every = 1
+
+    def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.model, self.trial, self.is_traced = model, Trial(model, args, kwargs), not isinstance(model, nn.Module)
+
+    def run(self, options: dict[str, Any] | None, log: Log) -> tuple[float, Any]:
+        with (_traced if self.is_traced and options is not None else enabled)(self.model, options) as model:
+            with context.observed_by(log):
+                outputs = self.trial.outputs(model)
+            if options is not None and not self.is_traced and not log.calls:
+                self.is_traced = True
+            else:
+                return self.trial.median_seconds(model), outputs
+        return self.run(options, log)
+
+    def measure(self, dense: list[Tensor]) -> str:
+        return "error"
+
+    def qualities(self, outputs: list[Tensor], dense: list[Tensor]) -> list[float]:
+        """The samples are the first dimension, if the first input and all the outputs agree on it."""
+        sizes = {x.shape[:1] for x in (*tensors_in(self.trial.inputs)[:1], *dense)}
+        is_batch = len(sizes) == 1 and all(x.dim() > 1 and len(x) for x in dense)
+        samples = zip(zip(*outputs), zip(*dense)) if is_batch else [(outputs, dense)]
+        return [decibels(relative_error(got, want)) for got, want in samples]
+
+    def margin(self, samples: int) -> float:
+        return MODEL_MARGIN
+
+
+@contextlib.contextmanager
+def enabled(model: Any, options: dict[str, Any] | None) -> Iterator[Any]:
+    """Yields the model with these options and no others, and with nothing compiled."""
+    with suspended(models_of(model)), torch.compiler.set_stance("force_eager"):
+        yield model if options is None else enable(model, **options)
+
+
+@contextlib.contextmanager
+def _traced(model: Any, options: Any) -> Iterator[Any]:
+    rewriter = parse_options(options).rewriter
+
+    def backend(graph: GraphModule, example_inputs: Any) -> Callable[..., Any]:
+        sites = rewriter.run(graph, example_inputs, place := Place(follows=True))
+        return followed(graph.forward, rewriter, place, sites, _record_dense_sites)
+
+    with suspended(models_of(model)), compiled_by(backend, model) as compiled:
+        yield compiled
+
+
+def _record_dense_sites(place: Place, sites: list[Site]) -> None:
+    for site in sites:
+        if site.reason:
+            records.add_dense(site.module, site.reason)
+
+
+def decibels(error: float) -> float:
+    return math.inf if error == 0 else -20 * math.log10(error)
