@@ -58,10 +58,11 @@ class Gain:
     """Whether sparsity helped. It is of the calls that are long enough to go sparse, with the dense ones among them."""
 
     skipped: float = 0.0  # the share of their work. NaN if no call was measured
-    seconds_saved: float = 0.0  # against PyTorch's SDPA: negative for a loss, and NaN where it is not known
-    dense_seconds: float = math.nan  # what SDPA would have taken for them all
+    seconds_saved: float = 0.0  # against the dense kernel: negative for a loss, and NaN where it is not known
+    dense_seconds: float = math.nan  # what that would have taken for them all
     reason: Reason | None = None  # where dense calls are most of the work that is left, the commonest reason
     compile_seconds: float = 0.0  # spent once, and so left out of the saving
+    dense_kernel: str = "SDPA"
 
     @staticmethod
     def of(calls: Sequence[Call]) -> "Gain":
@@ -88,12 +89,13 @@ class Gain:
             sum(weight(call) * dense_pace(call) for call in long),
             reasons(long)[0][0] if left_dense > kept else None,
             sum(max(0, call.seconds - weight(call) * pace(call)) for call in filter(is_stalled, timed)),
+            "your dense kernel" if any(call.work and call.work.dense_speed != 1 for call in sparse) else "SDPA",
         )
 
     @property
     def headline(self) -> str:
         """Reads as "Skipped 85% of attention's work, and saved about 12 s of SDPA's 20 s"."""
-        return _headline(self.skipped, self.seconds_saved, self.dense_seconds, "about {}", "SDPA's {}")
+        return _headline(self.skipped, self.seconds_saved, self.dense_seconds, "about {}", self.dense_kernel + "'s {}")
 
     @property
     def advice(self) -> str:

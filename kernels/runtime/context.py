@@ -70,6 +70,7 @@ class Context(NamedTuple):
     layout: Layout | None = None  # of the model's main attention
     layout_at: Callable[[int], Layout | None] | None = None  # of a call with any number of keys
     is_of_a_condition: Callable[[int, int], bool] | None = None  # from a call's numbers of queries and keys
+    dense_speed: float = 1.0  # of the host's dense kernel, over SDPA's
     step: Step | None = None
     override: Override | None = None
     observers: tuple[Observer, ...] = ()
@@ -94,6 +95,7 @@ class Context(NamedTuple):
             if self.is_of_a_condition and self.is_of_a_condition(queries, keys):
                 reason = Conditioning()
             hints = _hints(settings, layout, keys) if queries == keys else Hints()
+            hints = hints._replace(dense_speed=self.dense_speed)
             advice = Advice(path, _with_spans(settings, layout) if layout else settings, reason, hints)
         return self.step.advise(advice, self, query, key, value) if self.step else advice
 

@@ -18,7 +18,7 @@ from .chunks import key_heads_at_once
 Attend = Callable[[Request, Tensor, Tensor], Tensors]
 
 SLACK = 1.3  # a reused plan may exceed its step's aim by this factor, about two standard errors of the check
-NO_GAIN = 0.8  # from this density on, planning costs more than it saves
+NO_GAIN = 0.8  # from this density on, planning costs more than it saves against SDPA
 
 
 def attend(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: Attend) -> Tensors:
@@ -66,7 +66,7 @@ def _attend_branch(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: 
     if state := {name: found[name] for name in method.carried_type._fields if name in found}:
         slot.write(method, strictness, method.carried_type(**state))
     if "shares" in found:
-        slot.note_gain(float(found["shares"].mean()) < NO_GAIN, strictness)
+        slot.note_gain(float(found["shares"].mean()) < NO_GAIN / request.hints.dense_speed, strictness)
     elif "errors" in found:
         limit = (request.settings.target_error or 1) * SLACK * strictness
         errors, group = found["errors"].flatten(0, 1).tolist(), request.q.shape[1] // request.k.shape[1]

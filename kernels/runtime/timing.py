@@ -37,6 +37,7 @@ class Work(NamedTuple):
     is_causal: bool = False
     is_masked: bool = False  # SDPA would get a mask, and so take a slower kernel
     is_packed: bool = False  # it sees only ranges of keys, of which a dense kernel may skip an unknown share
+    dense_speed: float = 1.0  # of the host's dense kernel, over SDPA's
 
     @property
     def pairs(self) -> int:
@@ -48,14 +49,14 @@ class Work(NamedTuple):
         return self.pairs * (self.head_size + SOFTMAX_CHANNELS) / (2 if self.is_causal else 1)
 
     def dense_seconds(self) -> float:
-        """Estimates SDPA's time. It is NaN where that cannot be known."""
+        """Estimates the dense kernel's time. It is NaN where that cannot be known."""
         if self.is_packed or not self.pairs:
             return math.nan
         heads, tokens = GPU_PROBE if self.device.type == "cuda" else (torch.get_num_threads(), CPU_PROBE_TOKENS)
         queries, keys = min(tokens, self.queries), min(tokens, self.keys)
         probe = self._replace(heads=min(heads, math.ceil(self.pairs / (queries * keys))), queries=queries, keys=keys)
         try:
-            return _probe(probe) * self.pairs / probe.pairs
+            return _probe(probe._replace(dense_speed=1.0)) * self.pairs / probe.pairs / self.dense_speed
         except torch.OutOfMemoryError:
             return math.nan
 

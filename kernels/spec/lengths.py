@@ -44,6 +44,7 @@ class Size(NamedTuple):
     head_size: Any
     by_row: bool = False  # the mask differs between queries, so they may be one chunk of a long prompt
     is_causal: bool = False
+    dense_speed: float = 1.0  # of the kernel that would run it densely, over SDPA's
 
     @staticmethod
     def of(q: Tensor, k: Tensor, by_row: bool = False, is_causal: bool = False) -> "Size":
@@ -78,8 +79,8 @@ def least(size: Size, settings: Settings, stands_for_dense: bool) -> Least:
         tokens = PRESET_TOKENS.get(kind, 0) if tokens is None else tokens
         chunk, work = max(SHORTEST_CHUNK, tokens // CHUNK_SHARE), 0
     elif kind == "cuda":
-        pairs = round(GPU_PAIRS * card_speed(size.device)) * (2 if size.is_causal else 1)
-        tokens, chunk, work = GPU_TOKENS, DEFAULT_CHUNK, pairs * (128 + SOFTMAX_CHANNELS)
+        pairs = round(GPU_PAIRS * card_speed(size.device) * size.dense_speed) * (2 if size.is_causal else 1)
+        tokens, chunk, work = round(GPU_TOKENS * size.dense_speed), DEFAULT_CHUNK, pairs * (128 + SOFTMAX_CHANNELS)
     else:
         for_keep = round(CPU_TOKENS_PER_KEEP * (settings.keep or 0))
         tokens, chunk, work = max(for_keep, CPU_TOKENS_IN_ORDER if size.is_in_order else CPU_TOKENS), DEFAULT_CHUNK, 0

@@ -22,6 +22,7 @@ class Hints(NamedTuple):
     grid: Grid | None = None  # of the video's or the image's tokens
     grid_start: int = 0
     strictness: float = 1.0  # the share of `target_error` that this denoising step aims for, at most 1
+    dense_speed: float = 1.0  # of the host's dense kernel, over SDPA's
 
 
 class Heads(NamedTuple):
