@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import private
 from .methods import decode, method_of
-from .runtime import backward, context, dense, dispatch, forward, timing
+from .runtime import backward, context, dense, dispatch, forward, records
 from .spec.limits import check_mask, check_tensors
 from .spec.masks import Mask
 from .spec.reasons import Baseline, DenseFallback
@@ -41,7 +41,7 @@ def attention(
     `mask`, `labels` and `bounds` are the parts of a `Mask`, `grid` is one read from the graph, `module` names the
     call in records, and `prior` is what a caller gives the method: H3's history, or Veda's scores.
     """
-    with _on_device(query), _timed(query, key, mask, labels, is_causal):
+    with _on_device(query), records.timed(query, key, mask, labels, is_causal):
         request = _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid, prior)
         if request.settings.auxiliary:
             out, lse = dense.empty_output(query, value)
@@ -83,7 +83,7 @@ def block_sparse_attention(
     settings: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Attend to the listed blocks. Returns the output, the log-sum-exp and the pattern."""
-    with _on_device(query), _timed(query, key, None, None, is_causal):
+    with _on_device(query), records.timed(query, key, None, None, is_causal):
         request = _request(query, key, value, mask, None, None, scale, is_causal, settings, None)
         out, lse = dense.empty_output(query, value)
         if context.current().override is context.all_dense:
@@ -212,10 +212,6 @@ def _on_device(x: Tensor) -> contextlib.AbstractContextManager[Any]:
     if torch.is_autocast_enabled(kind):
         stack.enter_context(torch.autocast(kind, enabled=False))
     return stack
-
-
-def _timed(*arguments: Any) -> contextlib.AbstractContextManager[Any]:
-    return timing.timed(*arguments) if context.current().observers else contextlib.nullcontext()
 
 
 def _sign(x: float) -> int:

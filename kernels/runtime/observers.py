@@ -87,6 +87,6 @@ class Log(Observer):
             error = error if self.detail >= Detail.ERROR else math.nan
             call = dataclasses.replace(call, density=density, estimated_error=error, measured=True)
         if stopwatch:
-            seconds = stopwatch.seconds() if call.head_error is None else math.nan  # it also ran densely
-            call = dataclasses.replace(call, seconds=seconds, work=stopwatch.work, has_compiled=stopwatch.has_compiled)
+            seconds, has_compiled = stopwatch.seconds(), stopwatch.has_compiled
+            call = dataclasses.replace(call, seconds=seconds, work=stopwatch.work, has_compiled=has_compiled)
         return call

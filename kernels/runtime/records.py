@@ -15,7 +15,7 @@ from ..spec.pattern import FULL, PARTIAL, SKIP
 from ..spec.problem import Problem
 from ..spec.reasons import Reason
 from ..spec.request import Plan, Request
-from . import context, measure
+from . import context, measure, timing
 from .calls import Call
 from .observers import Detail, Log, Observer
 
@@ -48,6 +48,11 @@ def record(verify: bool = False, all_threads: bool = False) -> Iterator[Log]:
         else:
             stack.enter_context(context.observed_by(log))
         yield log
+
+
+def timed(*arguments: Any) -> contextlib.AbstractContextManager[None]:
+    """Does `timing.timed` where an observer may ask for the time."""
+    return timing.timed(*arguments) if _observers() else contextlib.nullcontext()
 
 
 def add_dense(module: str, reason: Reason) -> None:
@@ -102,6 +107,8 @@ class Recorder:
         return found
 
     def finish(self, request: Request, found: Figures, out: Tensor, dense: Callable[[Request], Tensor]) -> None:
+        if self.detail >= Detail.HEADS and (stopwatch := timing.running()):
+            stopwatch.stop()  # a record's own work is no cost of sparsity, as that of a log which is always on is
         exact, visible = found.exact_pairs, found.visible_pairs
         error = (
             measure.by_chunk(measure.sampled_error, request, out)

@@ -1,6 +1,7 @@
 """What `tune` tunes, a pipeline or a model: how it runs under some options, and how good its output is."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from sparse_compile.passes.place import Place
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.frames import Frames
 from sparse_compile.reports.inspection import compiled_by
+from sparse_compile.reports.sweeps import every_block
 from sparse_compile.reports.trial import Trial, relative_error, tensors_in
 from sparse_compile.switch import enable, models_of
 
@@ -37,6 +39,11 @@ class Pipeline:
         """Returns the seconds and the output. With no options it is dense."""
         with enabled(self.model, options), context.observed_by(log):
             return self.trial.timed(self.model)
+
+    def second_kernel(self) -> context.Override:
+        """Leaves one call to SDPA, whose own first call is slow and would count in the dense run's time."""
+        turns = itertools.count()
+        return lambda settings: None if next(turns) == 1 else every_block(settings)
 
     def measure(self, dense: Any) -> str:
         return "latent PSNR" if Frames(dense, self.output_type).are_latents else "PSNR"
@@ -66,6 +73,9 @@ class Model:
             else:
                 return self.trial.median_seconds(model), outputs
         return self.run(options, log)
+
+    def second_kernel(self) -> context.Override:
+        return every_block
 
     def measure(self, dense: list[Tensor]) -> str:
         return "error"

@@ -20,7 +20,7 @@ from sparse_compile.profiles import TARGETS, Profile, count_parameters, quality_
 from sparse_compile.reports.results import Run
 from sparse_compile.reports.search import MOST_RUNS, Result, Setting, search
 from sparse_compile.reports.subjects import Model, Pipeline, decibels, enabled
-from sparse_compile.reports.sweeps import Progress, every_block
+from sparse_compile.reports.sweeps import Progress
 from sparse_compile.switch import is_pipeline, models_of
 
 LIMIT = 150.0  # dB, for an output that is the same as dense. One with a NaN gets the negative
@@ -72,7 +72,7 @@ class _Tuning:
     def __init__(self, subject: Pipeline | Model, goal: float, fixed: dict[str, Any], progress: Progress) -> None:
         self.subject, self.goal, self.fixed, self.progress = subject, goal, fixed, progress
         self.runs: dict[Setting, Run] = {}
-        with context.updated(override=every_block):
+        with context.updated(override=subject.second_kernel()):
             ours = self._run("every block", fixed | self._no_dense_steps())
         progress.advance()
         with context.updated(override=context.all_dense):

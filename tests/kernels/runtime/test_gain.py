@@ -8,7 +8,7 @@ import torch
 from reference import clustered
 
 import sparse_compile as sc
-from sparse_compile.kernels.runtime import context, first_call, timing
+from sparse_compile.kernels.runtime import context, first_call, measure, timing
 from sparse_compile.kernels.runtime.calls import TOO_DENSE, TOO_SMALL, Call, Gain, summary
 from sparse_compile.kernels.runtime.observers import Log
 from sparse_compile.kernels.runtime.timing import Work
@@ -73,7 +73,18 @@ def test_every_sparse_call_is_timed_and_sdpa_runs_only_for_the_report(device, mo
     assert all(call.seconds > 0 and call.work.pairs == 2 * 512**2 for call in log.calls) and not probes
     gain = log.gain()
     assert gain.dense_seconds > 0 and gain.skipped == pytest.approx(0.75)
-    assert gain.seconds_saved == pytest.approx(gain.dense_seconds - sum(call.seconds for call in log.calls))
+    spent = sum(call.seconds for call in log.calls) - gain.compile_seconds
+    assert gain.seconds_saved == pytest.approx(gain.dense_seconds - spent)
+
+
+@pytest.mark.parametrize("all_threads", [False, True])
+def test_a_records_own_dense_run_is_not_in_the_time(all_threads, monkeypatch):
+    now, true_error = [0], measure.true_error
+    monkeypatch.setattr(timing.Stopwatch, "_now", lambda _: now.append(now[-1] + 1) or now[-1])
+    monkeypatch.setattr(measure, "true_error", lambda *x: now.append(now[-1] + 100) or true_error(*x))
+    with sc.record(verify=True, all_threads=all_threads) as log:
+        sc.attention(*clustered(1, 1, 512, 16), **SPARSE)
+    assert log.calls[0].seconds == 1 and now[-1] > 100
 
 
 def test_a_call_that_compiles_counts_as_its_layers_others(monkeypatch):
@@ -101,6 +112,6 @@ def test_a_report_that_is_read_inside_an_enabled_model_adds_no_call_and_draws_no
     timing._probe.cache_clear()
     tensors = clustered(1, 1, 512, 16)
     state = torch.get_rng_state()
-    with sc.record(all_threads=False) as log:
+    with sc.record() as log:
         assert sc.enable(Reads(), **SPARSE)(*tensors).dense_seconds > 0
     assert len(log.calls) == 1 and torch.equal(torch.get_rng_state(), state)
