@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import sparse_compile as sc
@@ -16,6 +17,7 @@ from sparse_compile.kernels.methods.auto import DEFAULT_TARGET_ERROR
 
 RESULTS = pathlib.Path(__file__).parents[1] / "docs" / "quality.json"
 CURVES = [{"keep": 0.125}, {"keep": 0.25}, {"preset": "sla", "keep": 0.25}, {"preset": "sla", "keep": 0.5}]
+TOPICS, PASSCODE = ("execmodel", "types", "calls"), "48213"
 Row = dict[str, Any]
 
 
@@ -32,8 +34,13 @@ def measure(run: Callable[[], Tensor], options: dict[str, Any]) -> tuple[Tensor,
         "head_error": float(errors.mean()),
     }
     if "keep" not in options:
-        row["heads_over"] = float((errors > 1.5 * DEFAULT_TARGET_ERROR).float().mean())
+        row |= _against_target(errors, options.get("target_error", DEFAULT_TARGET_ERROR))
     return out, row
+
+
+def _against_target(errors: Tensor, target: float) -> Row:
+    within, worst = float((errors <= 1.2 * target).float().mean()), float(errors.max() / target)
+    return {"target_error": target, "heads": len(errors), "heads_within_1.2": within, "worst_head": worst}
 
 
 def _features(title: str, name: str, run: Callable[[], Tensor], settings: list[dict[str, Any]]) -> list[Row]:
@@ -78,31 +85,82 @@ def vjepa2(arguments: argparse.Namespace) -> list[Row]:
     def run() -> Tensor:
         return model(video, skip_predictor=True).last_hidden_state
 
-    return _features("V-JEPA 2, 8,192 tokens", arguments.video.name, run, [{}, *CURVES])
+    return _features(
+        "V-JEPA 2, 8,192 tokens", arguments.video.name, run, [{"target_error": x} for x in arguments.target_error]
+    )
+
+
+def dinov2_gradients(arguments: argparse.Namespace) -> list[Row]:
+    """Each head's gradients against dense attention's, for the output's gradient under a loss on every patch."""
+    from transformers import AttentionInterface
+
+    model, calls = _load(arguments.dinov2, arguments.device), []
+
+    def keep(_: Any, *qkv: Tensor, **__: Any) -> tuple[Tensor, None]:
+        calls.append((qkv[:3], out := F.scaled_dot_product_attention(*qkv[:3])))
+        return out.transpose(1, 2).contiguous(), None
+
+    AttentionInterface.register("keep", keep)
+    model.set_attn_implementation("keep")
+    with torch.enable_grad():
+        features = model(photograph(arguments.photographs[0], 64).to(model.device, model.dtype)).last_hidden_state[0]
+        classifier = torch.randn(features.shape[1], 10, generator=torch.Generator().manual_seed(0)).to(features) / 20
+        stripes = torch.arange(len(features), device=model.device) // (7 * 64)
+        d_outs = torch.autograd.grad(F.cross_entropy(features @ classifier, stripes), [out for _, out in calls])
+        errors = []
+        for (qkv, _), d_out in zip(calls, d_outs):
+            own = [x.detach().requires_grad_() for x in qkv]
+            outs = sc.attention(*own, min_tokens=0), F.scaled_dot_product_attention(*own)
+            got, want = (torch.cat(torch.autograd.grad(out, own, d_out)).float() for out in outs)
+            errors.append((got - want).norm(dim=(2, 3)) / want.norm(dim=(2, 3)))
+    by_head = torch.cat(errors, 1)
+    row = {"model": "DINOv2-small's gradients", "input": arguments.photographs[0], "preset": "auto"}
+    row |= {f"d{x}": float(own.mean()) for x, own in zip("qkv", by_head)} | {"worst_head": float(by_head.max())}
+    print(json.dumps(_rounded(row)), flush=True)
+    return [row]
+
+
+def testbed(arguments: argparse.Namespace) -> list[Row]:
+    """Every head of every call in a generation, whose plans are reused."""
+    from benchmarks.testbed import model
+
+    pipe = sc.enable(model.pipeline(arguments.testbed, arguments.device), min_tokens=4096)
+    pipe.set_progress_bar_config(disable=True)
+    with sc.record(verify=True) as log:
+        model.generate(pipe, [1, 9], seed=7)
+    errors = torch.cat([call.head_error.flatten() for call in log.calls if call.head_error is not None])
+    row = {"model": "The testbed, 16,384 tokens", "input": "two videos", "preset": "auto"}
+    row |= {"head_error": float(errors.mean()), **_against_target(errors, DEFAULT_TARGET_ERROR)}
+    print(json.dumps(_rounded(row)), flush=True)
+    return [row]
 
 
 def smollm2(arguments: argparse.Namespace) -> list[Row]:
-    """Default settings, with the tokenizer's mask."""
+    """Prefill at the longest context: a text with a passcode planted a third of the way in, and asked for at the end."""
     from pydoc_data.topics import topics
 
     from transformers import AutoTokenizer
 
-    name, rows = "HuggingFaceTB/SmolLM2-135M-Instruct", []
-    model = _load(name, arguments.device, "AutoModelForCausalLM")
-    text = arguments.text.read_text() if arguments.text else " ".join((topics["execmodel"] + topics["types"]).split())
-    inputs = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", truncation=True, max_length=4096)
-    inputs = inputs.to(model.device)
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model, tokenizer = _load(name, arguments.device, "AutoModelForCausalLM"), AutoTokenizer.from_pretrained(name)
+    text = arguments.text.read_text() if arguments.text else " ".join(topics[x] for x in TOPICS)
+    pieces = " ".join(text.split()), f" The secret passcode is {PASSCODE}. ", " The secret passcode is ", PASSCODE
+    body, planted, question, answer = (tokenizer(piece).input_ids for piece in pieces)
+    body = body[: model.config.max_position_embeddings - len(planted + question + answer)]
+    ids = torch.tensor([body[: len(body) // 3] + planted + body[len(body) // 3 :] + question + answer]).to(model.device)
 
     def run() -> Tensor:
-        logits = model(**inputs, use_cache=False).logits[0, :-1].float()
-        return torch.nn.functional.cross_entropy(logits, inputs.input_ids[0, 1:]).exp()
+        logits = model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0, :-1].float()
+        losses = F.cross_entropy(logits, ids[0, 1:], reduction="none")
+        return torch.stack([losses.mean(), -losses[-len(answer) :].sum()]).exp()
 
-    perplexity, row = measure(run, {})
+    found, row = measure(run, {})
     source = arguments.text.name if arguments.text else "Python's language reference"
-    rows.append({"model": f"SmolLM2-135M, {inputs.input_ids.shape[1]:,} tokens", "input": source, **row})
-    rows[0] |= {"perplexity": float(perplexity), "dense_perplexity": float(run())}
-    print(json.dumps(_rounded(rows[0])), flush=True)
-    return rows
+    row = {"model": f"SmolLM2-135M, {ids.shape[1]:,} tokens", "input": source, **row}
+    for prefix, own in (("", found), ("dense_", run())):
+        row |= dict(zip((f"{prefix}perplexity", f"{prefix}passcode_probability"), own.tolist()))
+    print(json.dumps(_rounded(row)), flush=True)
+    return [row]
 
 
 def plot(arguments: argparse.Namespace) -> list[Row]:
@@ -132,12 +190,14 @@ def _rounded(row: Row) -> Row:
 
 
 if __name__ == "__main__":
-    parser, cases = chosen_cases(__doc__, [dinov2, vjepa2, smollm2, plot])
+    parser, cases = chosen_cases(__doc__, [dinov2, dinov2_gradients, vjepa2, smollm2, testbed, plot])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dinov2", default=DINOV2, help="the model's name or folder")
     parser.add_argument("--patches", type=int, nargs="+", default=[64, 192], help="along each side of a photograph")
     parser.add_argument("--photographs", nargs="+", default=PHOTOGRAPHS, help="scikit-image's samples, or files")
     parser.add_argument("--video", type=pathlib.Path)
+    parser.add_argument("--target-error", type=float, nargs="+", default=[DEFAULT_TARGET_ERROR], help="for vjepa2")
+    parser.add_argument("--testbed", type=pathlib.Path, help="weights from benchmarks.testbed.train")
     parser.add_argument("--text", type=pathlib.Path)
     parser.add_argument("--results", type=pathlib.Path, default=RESULTS, help="a model's new rows replace its old ones")
     parsed = parser.parse_args()

@@ -1,6 +1,7 @@
 """diffusers' Wan on pixels, with 8 layers of 3 heads of 128. It draws moving textures from one of 13 prompts."""
 
 import os
+from collections.abc import Sequence
 
 import torch
 from diffusers import UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
@@ -48,20 +49,22 @@ def pipeline(weights: str | os.PathLike[str], device: str) -> WanPipeline:
 
 def generate(
     pipe: WanPipeline,
-    scene: int,
+    scene: int | Sequence[int],
     seed: int,
     steps: int = 20,
     guidance: float = 3.0,
     size: tuple[int, int, int] = SIZE,
     videos: int = 1,
 ) -> Tensor:
-    """(videos, 3, frames, height, width), in [-1, 1]."""
-    if not 0 <= scene < SCENES:
+    """Returns (videos, 3, frames, height, width), in [-1, 1]: `videos` of each scene, in one batch."""
+    scenes = [scene] * videos if isinstance(scene, int) else [*scene] * videos
+    if not all(0 <= x < SCENES for x in scenes):
         raise ValueError(f"the scene must be from 0 to {SCENES - 1}, not {scene}")
+    videos = len(scenes)
     device = pipe.transformer.device
     noise, text = torch.randn(videos, 3, *size, generator=torch.Generator().manual_seed(seed)), prompts().to(device)
     video = pipe(
-        prompt_embeds=text[scene].expand(videos, -1, -1),
+        prompt_embeds=text[scenes],
         negative_prompt_embeds=text[-1].expand(videos, -1, -1),
         latents=noise.to(device),
         num_inference_steps=steps,

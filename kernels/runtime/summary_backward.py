@@ -55,7 +55,7 @@ def _add_through_slope(
     """A slope that was fitted to a sample stands for that of all the `valid` keys, so they all share its gradient."""
     q, block = problem.q, problem.block_size[1]
     away = q - clusters.centres[:, :, clusters_of(torch.arange(q.shape[2], device=q.device), q.shape[2])]
-    count = problem.k.shape[2] if valid is None else valid.sum(2).clamp(min=1)[..., None, None]
+    count = problem.k.shape[2] if valid is None else valid.sum(2).clamp(min=1).float()[..., None, None]
     d_slope = ((away.mT @ d_tilts).unflatten(1, (-1, problem.group)).sum(2) * (problem.scale / count)).to(q.dtype)
     for gradient, x, factor in ((dk, problem.v, d_slope.mT), (dv, problem.k, d_slope)):
         x = x - block_means(x, block, valid).to(x.dtype).repeat_interleave(block, 2)[:, :, : x.shape[2]]

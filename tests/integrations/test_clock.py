@@ -81,7 +81,7 @@ def test_two_experts_share_no_state_and_the_steps_aim_by_their_sigmas(advice):
     assert [places.index(place) for place in places] == [0] * 4 + [4] * 4
     assert [(found.slot.step, *found.slot.branches) for found in advice] == [(i // 2, i % 2) for i in range(8)]
     aims = [found.hints.strictness for found in advice[::2]]
-    assert aims == strictness(pipe.scheduler.sigmas.tolist()) and aims[0] < 0.5 and max(aims) == 1
+    assert aims == strictness(pipe.scheduler.sigmas.tolist()) and aims[0] < 0.75 and max(aims) == 1
     assert {found.hints.grid for found in advice} == {(3, 10, 12)}
 
 

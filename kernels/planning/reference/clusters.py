@@ -44,7 +44,7 @@ def fit_slope(
     slots = (starts[:, None] + torch.arange(SLOPE_TILE, device=device)).flatten()
     (k, valid), (v, _) = (_sample(x, k_order, valid_keys, slots) for x in (problem.k, problem.v))
     k, v = ((x - block_means(x, block, valid).repeat_interleave(block, 2)).where(valid[..., None], 0) for x in (k, v))
-    slope = k.mT @ v * (problem.scale / valid.sum(2).clamp(min=1))[..., None, None]
+    slope = k.mT @ v * (problem.scale / valid.sum(2).clamp(min=1).float())[..., None, None]
     slope = zero_if_not_finite(slope.to(centres.dtype))
     return slope, widened(centres) @ widened(for_heads(slope, centres.shape[1]))
 
