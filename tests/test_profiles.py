@@ -142,3 +142,10 @@ def test_a_pipeline_takes_the_profiles_steps_and_layers(switch):
     profile = sc.Profile(SLA | {"min_tokens": 64, "dense_steps": 2, "dense_layers": [0]})
     assert sparse_calls() == [(2, "blocks.1.attn1")]
     assert sparse_calls(dense_steps=1) == [(1, "blocks.1.attn1"), (2, "blocks.1.attn1")]
+
+
+def test_a_pipeline_is_compared_under_a_profile_with_a_sweep_beside_it():
+    (pipe, inputs), profile = pipeline(), sc.Profile(SLA | {"min_tokens": 64, "dense_steps": 1})
+    inputs |= {"num_inference_steps": 2, "output_type": "latent"}
+    runs = sc.compare(pipe, profile=profile, keep=[0.5, 0.75])("", **inputs).runs
+    assert [(run.label, run.density) for run in runs] == [("sla, keep 0.5", 0.75), ("sla, keep 0.75", 0.875)]
