@@ -1,6 +1,7 @@
-"""The first call of a compiled DINOv2-small, in a new process with empty caches, against plain Inductor's."""
+"""The first call in a new process with empty caches: of `sc.attention`, or of a compiled DINOv2-small."""
 
 import argparse
+import functools
 import multiprocessing
 import os
 import tempfile
@@ -28,11 +29,24 @@ def first_call(name: str, backend: str) -> float:
         return time.perf_counter() - start
 
 
+def first_attention() -> float:
+    """Seconds, with the kernels' self-tests, at the size of Wan 1.3B."""
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TRITON_CACHE_DIR"] = cache
+        import sparse_compile as sc
+
+        qkv = torch.randn(3, 1, 12, 32768, 128, dtype=torch.bfloat16, device="cuda")
+        start = time.perf_counter()
+        sc.attention(*qkv).sum().item()
+        return time.perf_counter() - start
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dinov2", default=DINOV2, help="the model's name or folder")
+    parser.add_argument("--dinov2", nargs="?", const=DINOV2, help="time that model, by its name or folder")
     folder = parser.parse_args().dinov2
     print_machine()
-    for backend in ("inductor", "sparse_attn"):
+    jobs = {name: functools.partial(first_call, folder, name) for name in ("inductor", "sparse_attn")}
+    for name, job in jobs.items() if folder else [("sc.attention", first_attention)]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            print(f"{backend}: {pool.submit(first_call, folder, backend).result():.1f} s", flush=True)
+            print(f"{name}: {pool.submit(job).result():.1f} s", flush=True)

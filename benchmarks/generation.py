@@ -16,15 +16,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import sparse_compile as sc
-from benchmarks.attention_time import attention_seconds
 from benchmarks.timing import print_machine, synchronize
+from sparse_compile.kernels.runtime import context
+from sparse_compile.kernels.runtime.observers import Detail, Log
 
-Sample = Callable[[], Tensor]  # one generation from its own seed, in [0, 1]
+Sample = Callable[[], Tensor]  # one generation from its own seed: a batch of videos or images, in [0, 1]
 Row = dict[str, Any]
 COSTS = {"density": "density", "time": "whole time over dense", "attention_time": "attention's time over dense"}
 
@@ -34,7 +37,8 @@ def load(arguments: argparse.Namespace) -> tuple[Any, list[Sample]]:
     if arguments.testbed:
         from benchmarks.testbed import model
 
-        pipe, subjects = model.pipeline(arguments.testbed, arguments.device), arguments.scenes
+        pipe, scenes, count = model.pipeline(arguments.testbed, arguments.device), arguments.scenes, arguments.videos
+        subjects = [scenes[first : first + count] for first in range(0, len(scenes), count)]
 
         def generate(subject: Any, seed: int) -> Tensor:
             return (model.generate(pipe, subject, seed, **arguments.arguments) + 1) / 2
@@ -48,22 +52,20 @@ def load(arguments: argparse.Namespace) -> tuple[Any, list[Sample]]:
 
         def generate(subject: Any, seed: int) -> Tensor:
             generator = torch.Generator().manual_seed(seed)
-            return pipe(prompt=subject, generator=generator, output_type="pt", **arguments.arguments)[0][0]
+            return pipe(prompt=subject, generator=generator, output_type="pt", **arguments.arguments)[0]
 
     pipe.set_progress_bar_config(disable=True)
     return pipe, [functools.partial(generate, *case) for case in itertools.product(subjects, arguments.seeds)]
 
 
 @contextlib.contextmanager
-def sparse(pipe: Any, arguments: argparse.Namespace, dense_steps: float, target: float) -> Iterator[None]:
+def sparse(pipe: Any, arguments: argparse.Namespace, dense_steps: float | None, target: float) -> Iterator[None]:
     switch, back = (sc.enable, sc.disable) if arguments.enable else (sc.compile_pipeline, sc.restore_pipeline)
     with contextlib.ExitStack() as stack:
         stack.callback(back, pipe)
         if arguments.enable or arguments.recompile:
             switch(pipe, dense_steps=dense_steps, target_error=target, **arguments.options)
         else:  # one graph serves every target
-            from sparse_compile.kernels.runtime import context
-
             switch(pipe, dense_steps=dense_steps, **arguments.options)
             stack.enter_context(context.updated(override=functools.partial(dataclasses.replace, target_error=target)))
         yield
@@ -86,57 +88,66 @@ def dense(pipe: Any, arguments: argparse.Namespace) -> Iterator[None]:
             block._compiled_call_impl = None
 
 
+def without_attention() -> contextlib.AbstractContextManager[Any]:
+    """Self-attention returns its query. What a generation then takes is not attention's time."""
+    sdpa = F.scaled_dot_product_attention
+
+    def stub(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Tensor:
+        return query if query.shape == value.shape else sdpa(query, key, value, *rest, **named)
+
+    return mock.patch.object(F, "scaled_dot_product_attention", stub)
+
+
+def clocked(sample: Sample) -> tuple[Tensor, float]:
+    synchronize()
+    start = time.perf_counter()
+    video = sample()
+    synchronize()
+    return video, time.perf_counter() - start
+
+
 def measure(samples: list[Sample], references: list[Tensor]) -> Row:
-    """Each sample's figures. It runs twice, because recording costs time, and the first run compiles."""
+    """Each sample runs twice. The first run compiles and counts the density, and the second gives time and quality."""
     row: Row = {"psnr": [], "density": [], "seconds": []}
     for sample, reference in zip(samples, references):
-        with sc.record() as log:
-            video = sample().float().cpu()
-        row["psnr"].append(float(-10 * (video - reference).square().mean().clamp(min=1e-10).log10()))
-        layers = {call.module for call in log.calls if call.sparse}  # so cross-attention does not count
-        densities = [call.density if call.sparse else 1 for call in log.calls if call.module in layers]
-        row["density"].append(fmean(densities or [1]))
-    for sample in samples:
-        synchronize()
-        start = time.perf_counter()
-        sample()
-        synchronize()
-        row["seconds"].append(time.perf_counter() - start)
+        with context.observed_by(log := Log(Detail.DENSITY)):
+            sample()
+        row["density"].append(fmean([call.density for call in log.calls if not call.is_short] or [1]))
+        video, seconds = clocked(sample)
+        row["psnr"] += (
+            -10 * (video.float().cpu() - reference).square().flatten(1).mean(1).clamp(min=1e-10).log10()
+        ).tolist()
+        row["seconds"].append(seconds)
     return row
 
 
 def sweep(pipe: Any, samples: list[Sample], arguments: argparse.Namespace) -> Iterator[list[Row]]:
-    """Yields all the rows whenever one grows. The first is dense, and its PSNR is the limit that rounding sets."""
-
-    def running(row: Row) -> contextlib.AbstractContextManager[None]:
-        choice = row["dense_steps"], row["target_error"]
-        return sparse(pipe, arguments, *choice) if row["target_error"] else dense(pipe, arguments)
-
-    with sparse(pipe, arguments, 1.0, arguments.target_error[0]):  # every step dense, in the sparse runs' own graph
-        references = [sample().float().cpu() for sample in samples]
-    rows: list[Row] = []
-    for dense_steps, target in [(None, None), *itertools.product(arguments.dense_steps, arguments.target_error)]:
-        rows.append(row := {"dense_steps": dense_steps, "target_error": target})
-        with running(row):
+    """Yields all the rows whenever one is added. The first is dense."""
+    with dense(pipe, arguments):
+        samples[0]()
+        references, times = zip(*map(clocked, samples))
+        references = [video.float().cpu() for video in references]
+        with without_attention():
+            rest = min(clocked(samples[0])[1] for _ in range(2))
+    rows = [{"dense_steps": None, "target_error": None, "density": 1, "seconds": fmean(times), "rest_seconds": rest}]
+    print(f"dense: {fmean(times):.3f} s, and {rest:.3f} s without attention", flush=True)
+    for dense_steps, target in itertools.product(arguments.dense_steps, arguments.target_error):
+        with sparse(pipe, arguments, dense_steps, target):
             found = measure(samples, references)
-        row |= {key: fmean(each) for key, each in found.items()} | {"samples": found}
-        row["time"] = row["seconds"] / rows[0]["seconds"]
+        row = {"dense_steps": dense_steps, "target_error": target, "samples": found}
+        row |= {key: fmean(each) for key, each in found.items()}
+        row["time"], row["attention_time"] = (
+            row["seconds"] / fmean(times),
+            (row["seconds"] - rest) / (fmean(times) - rest),
+        )
         print(describe(row), flush=True)
-        yield rows
-    for row in rows:  # last, because every launch is slower once the profiler has run
-        with running(row):
-            row["attention_seconds"] = fmean(attention_seconds(x, arguments.device != "cpu") for x in samples)
-        row["attention_time"] = row["attention_seconds"] / rows[0]["attention_seconds"]
-        print(describe(row), flush=True)
-        yield rows
+        yield (rows := [*rows, row])
 
 
 def describe(row: Row) -> str:
-    title = f"dense_steps {row['dense_steps']}, target_error {row['target_error']}" if row["target_error"] else "dense"
-    text = f"{title}: {row['psnr']:.2f} dB at density {row['density']:.3f}, {row['seconds']:.3f} s ({row['time']:.3f}x)"
-    if "attention_time" in row:
-        text += f", attention {row['attention_seconds']:.3f} s ({row['attention_time']:.3f}x)"
-    return text
+    title = f"dense_steps {row['dense_steps']}, target_error {row['target_error']}"
+    quality = f"{row['psnr']:.2f} dB (worst {min(row['samples']['psnr']):.2f}) at density {row['density']:.3f}"
+    return f"{title}: {quality}, generation {1 / row['time']:.2f}x, attention {1 / row['attention_time']:.2f}x"
 
 
 def curves(rows: list[Row]) -> dict[float, list[Row]]:
@@ -175,14 +186,15 @@ def main(command: Sequence[str] | None = None) -> None:
     source.add_argument("--testbed", type=pathlib.Path, help="weights from benchmarks.testbed.train")
     parser.add_argument("--prompts", nargs="+", help="for --pipeline")
     parser.add_argument("--scenes", type=int, nargs="+", default=[0, 4, 8, 12], help="for --testbed")
+    parser.add_argument("--videos", type=int, default=4, help="of the testbed's scenes, that share a batch")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each prompt or scene runs with each")
     parser.add_argument("--arguments", type=json.loads, default={}, help="of each generation, as JSON")
-    parser.add_argument("--target-error", type=float, nargs="+", default=[0.025, 0.05, 0.1, 0.2])
-    parser.add_argument("--dense-steps", type=json.loads, nargs="+", default=[0, 1], help="counts, or fractions")
+    parser.add_argument("--target-error", type=float, nargs="+", default=[0.05, 0.1, 0.2, 0.3])
+    parser.add_argument("--dense-steps", type=json.loads, nargs="+", default=[None], help="counts, or fractions")
     parser.add_argument("--options", type=json.loads, default={}, help="more for compile_pipeline, as JSON")
     parser.add_argument("--enable", action="store_true", help="use sc.enable, and compile nothing")
     parser.add_argument("--recompile", action="store_true", help="compile for each target, through the public API only")
-    parser.add_argument("--psnr", type=float, help="also print the costs at this quality")
+    parser.add_argument("--psnr", type=float, nargs="+", default=[], help="also print the costs at these qualities")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--results", type=pathlib.Path, default="generation.json", help="the plot goes beside it")
     arguments = parser.parse_args(command)
@@ -197,10 +209,10 @@ def main(command: Sequence[str] | None = None) -> None:
     print_machine(arguments.device)
     for rows in sweep(*load(arguments), arguments):
         arguments.results.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
-    for dense_steps, curve in curves(rows).items() if arguments.psnr else ():
-        costs = costs_at(arguments.psnr, curve)
+    for (dense_steps, curve), psnr in itertools.product(curves(rows).items(), arguments.psnr):
+        costs = costs_at(psnr, curve)
         found = ", ".join(f"{COSTS[key]} {cost:.3f}" for key, cost in costs.items()) if costs else "outside the sweep"
-        print(f"dense_steps {dense_steps}, at {arguments.psnr} dB: {found}")
+        print(f"dense_steps {dense_steps}, at {psnr} dB: {found}")
     plot(rows, arguments.results.with_suffix(".png"))
 
 

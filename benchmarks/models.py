@@ -105,7 +105,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dinov2", default=DINOV2, help="the model's name or folder")
     parser.add_argument("--patches", type=int, nargs="+", default=[128, 192], help="along each side of the photograph")
-    parser.add_argument("--keep", type=float, nargs="+", default=[0.23, 0.13], help="for Wan: the testbed's densities")
+    parser.add_argument("--keep", type=float, nargs="+", default=[0.2, 0.1], help="for Wan")
     parser.add_argument("--mode", help="Inductor's mode, for both sides")
     parsed = parser.parse_args()
     print_machine(parsed.device)

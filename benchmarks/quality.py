@@ -136,7 +136,7 @@ def testbed(arguments: argparse.Namespace) -> list[Row]:
 
 
 def smollm2(arguments: argparse.Namespace) -> list[Row]:
-    """Prefill at the longest context: a text with a passcode planted a third of the way in, and asked for at the end."""
+    """Prefill at the longest context: a passcode is planted a third of the way into a text, and asked for last."""
     from pydoc_data.topics import topics
 
     from transformers import AutoTokenizer

@@ -1,6 +1,7 @@
 """Whole attention calls, selection included, against dense SDPA on a GPU."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,9 @@ from benchmarks.timing import (
 from benchmarks.workloads import video_like
 
 VIDEO = (16, 48, 52)
+RIVALS = {"SDPA": F.scaled_dot_product_attention, "default": sc.attention}
+# The shortest that go sparse, in a generation and alone, and some longer ones: heads, tokens, head size, causality.
+WORST_CASES = [(40, 8192, 128, False), (12, 16384, 128, False), (32, 16384, 128, True), (12, 32768, 128, False)]
 
 
 def randn(heads: int, tokens: int, dim: int = 128) -> Tensor:
@@ -60,10 +64,52 @@ def padding() -> None:
 
 
 def worst_case() -> None:
-    for heads, tokens, dim in ((40, 32768, 128), (12, 32768, 128), (16, 32768, 64), (8, 131072, 128), (4, 262144, 128)):
+    """Random inputs, on which every head keeps everything: alone, and as 20 steps with two guidance branches."""
+    sigmas = [3 * t / (1 + 2 * t) for t in torch.linspace(1, 0.05, 20).tolist()]
+
+    def generation(attend: Callable[[], Tensor]) -> None:
+        steps = sc.Steps(len(sigmas), sigmas=sigmas)
+        for index, branch in itertools.product(range(len(sigmas)), range(2)):
+            with steps.step(index, branch):
+                attend()
+
+    for heads, tokens, dim, causal in WORST_CASES:
         qkv = [randn(heads, tokens, dim) for _ in range(3)]
-        calls = {"default": bound(sc.attention, *qkv), "SDPA": bound(F.scaled_dot_product_attention, *qkv)}
-        print_ratios(f"randn, {tokens:,} x {heads} x {dim}", milliseconds(calls, turns=3))
+        calls = {name: bound(x, *qkv, is_causal=causal) for name, x in RIVALS.items()}
+        title = f"randn, {tokens:,} x {heads} x {dim}{', causal' * causal}"
+        print_ratios(title, milliseconds(calls, turns=3, seconds=0.04))
+        if tokens <= 16384 and not causal:
+            print_ratios("  in a generation", milliseconds({x: bound(generation, calls[x]) for x in calls}, turns=2))
+
+
+def memory() -> None:
+    """At the size of Wan 14B at 720p, which has 40 layers."""
+    qkv = [x[:, :75600].transpose(1, 2) for x in video_like((20, 60, 64), 40)]
+    sc.attention(*qkv)
+    peak = max(peak_bytes(bound(sc.attention, *qkv)) for _ in range(3))
+    before, steps = torch.cuda.memory_allocated(), sc.Steps(2, dense_steps=0)
+    with steps.step(0):
+        sc.attention(*qkv)
+    carried = 40 * (torch.cuda.memory_allocated() - before)
+    print(f"75,600 x 40: {peak / 2**20:.0f} MiB beyond dense, and {carried / 2**20:.0f} MiB carried", flush=True)
+
+
+def training() -> None:
+    """A forward and a backward pass on clusters of tokens, with the errors of the output and the gradients."""
+    members, (of_keys, of_values) = torch.randint(256, (32768,), device="cuda"), (randn(12, 256) for _ in range(2))
+    qkv = [(0.8 * x[:, :, members] + 0.45 * randn(12, 32768)).requires_grad_() for x in (of_keys, of_keys, of_values)]
+    d_out = randn(12, 32768)
+
+    def both(attend: Callable[..., Tensor], **options: Any) -> list[Tensor]:
+        return [out := attend(*qkv, **options), *torch.autograd.grad(out, qkv, d_out)]
+
+    calls = {"SDPA": bound(both, F.scaled_dot_product_attention)}
+    calls |= {f"keep {keep}": bound(both, sc.attention, keep=keep) for keep in (0.05, 0.1, 0.2, 0.4)}
+    print_ratios("32,768 x 12, forward and backward", milliseconds(calls, turns=2))
+    want = calls.pop("SDPA")()
+    for name, call in calls.items():
+        errors = (f"{(x.float() - y).norm() / y.float().norm():.3f}" for x, y in zip(call(), want))
+        print(f"  {name}: errors of out, dq, dk and dv {', '.join(errors)}", flush=True)
 
 
 def causal() -> None:
@@ -125,7 +171,9 @@ def scaling() -> None:
 
 
 if __name__ == "__main__":
-    parser, cases = chosen_cases(__doc__, [presets, padding, worst_case, causal, short, break_even, scaling])
+    parser, cases = chosen_cases(
+        __doc__, [presets, padding, worst_case, memory, training, causal, short, break_even, scaling]
+    )
     names = parser.parse_args().cases
     print_machine()
     for name in names:

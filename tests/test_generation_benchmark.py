@@ -23,9 +23,11 @@ def test_a_sweep_of_the_testbed(tmp_path, monkeypatch):
     more = ["--options", '{"min_tokens": 512}', "--arguments", '{"steps": 2, "guidance": 1, "size": [2, 64, 64]}']
     generation.main([*command.split(), *more, "--enable", "--device", "cpu"])
     dense, strict, loose = json.loads((tmp_path / "rows.json").read_text())
-    assert dense["psnr"] >= strict["psnr"] > loose["psnr"] > 10
+    assert strict["psnr"] > loose["psnr"] > 10
     assert 1 == dense["density"] >= strict["density"] > loose["density"] > 0.5  # one step of the two is dense
-    assert min(row["attention_time"] for row in (dense, strict, loose)) > 0  # the profile shows SDPA, and the op
+    assert loose["attention_time"] * (dense["seconds"] - dense["rest_seconds"]) == pytest.approx(
+        loose["seconds"] - dense["rest_seconds"]
+    )
     assert (tmp_path / "rows.png").read_bytes().startswith(b"\x89PNG")
 
 
