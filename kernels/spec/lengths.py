@@ -18,7 +18,7 @@ from .shapes import cached_for_plain_sizes
 
 GPU_TOKENS = 8192
 GPU_TOKENS_ALONE = 16384  # with a `target_error`, where no other call shares the plan and the probes
-GPU_PAIRS = 2 * 10**9  # of a query and a key, over all heads of the batch, at head size 128 on an H100
+GPU_PAIRS = 18 * 10**8  # of a query and a key, over all heads of the batch, at head size 128 on an H100
 CPU_TOKENS = 8192  # beside dense attention on a CPU the fixed time is nothing, so only the length counts
 CPU_TOKENS_IN_ORDER = 4096  # causality or a mask by row spares the sort. It needs a `keep`: `target_error` never gains
 CPU_TOKENS_PER_KEEP = 32768  # the more a fixed `keep` leaves to compute, the longer it takes to repay the planning
@@ -32,6 +32,7 @@ GEFORCE_SM_SPEED = 0.25
 CHUNK_SHARE = 16  # a chunk may be this many times shorter than `min_tokens`
 SHORTEST_CHUNK = 128  # one block of queries
 DEFAULT_CHUNK = 1024  # every chunk plans all the keys again
+DEFAULT_SORTED_CHUNK = 2048  # and with no mask by row, as in autoregressive video, it sorts them too
 
 
 class Size(NamedTuple):
@@ -42,7 +43,7 @@ class Size(NamedTuple):
     queries: Any
     keys: Any
     head_size: Any
-    by_row: bool = False  # the mask differs between queries, so they may be one chunk of a long prompt
+    by_row: bool = False  # the mask differs between queries
     is_causal: bool = False
     dense_speed: float = 1.0  # of the kernel that would run it densely, over SDPA's
 
@@ -75,16 +76,19 @@ class Least(NamedTuple):
 def least(size: Size, settings: Settings, stands_for_dense: bool) -> Least:
     """A method that only `stands_for_dense` is no use where it is slower. A given `min_tokens` is the whole rule."""
     tokens, kind = settings.min_tokens, size.device.type
+    chunk = DEFAULT_CHUNK if size.by_row else DEFAULT_SORTED_CHUNK
     if tokens is not None or not stands_for_dense or kind not in ("cpu", "cuda"):
         tokens = PRESET_TOKENS.get(kind, 0) if tokens is None else tokens
         chunk, work = max(SHORTEST_CHUNK, tokens // CHUNK_SHARE), 0
     elif kind == "cuda":
         pairs = round(GPU_PAIRS * card_speed(size.device) * size.dense_speed) * (2 if size.is_causal else 1)
-        tokens, chunk, work = round(GPU_TOKENS * size.dense_speed), DEFAULT_CHUNK, pairs * (128 + SOFTMAX_CHANNELS)
+        tokens, work = round(GPU_TOKENS * size.dense_speed), pairs * (128 + SOFTMAX_CHANNELS)
     else:
         for_keep = round(CPU_TOKENS_PER_KEEP * (settings.keep or 0))
-        tokens, chunk, work = max(for_keep, CPU_TOKENS_IN_ORDER if size.is_in_order else CPU_TOKENS), DEFAULT_CHUNK, 0
-    return Least(min(tokens, chunk) if size.by_row else tokens, tokens, work)
+        tokens, work = max(for_keep, CPU_TOKENS_IN_ORDER if size.is_in_order else CPU_TOKENS), 0
+    # Causality aligns top-left, so it would hide a chunk's cache.
+    may_be_chunk = size.by_row or not (size.is_causal or statically_known_true(size.queries >= size.keys))
+    return Least(min(tokens, chunk) if may_be_chunk else tokens, tokens, work)
 
 
 @cached_for_plain_sizes
@@ -98,7 +102,7 @@ def why_short(size: Size, settings: Settings, stands_for_dense: bool) -> Reason 
     limit = f"min_tokens ({need.keys}{' by default here' if settings.min_tokens is None else ''})"
     is_chunk = need.queries < need.keys and not statically_known_true(size.keys < need.keys)
     if is_chunk and statically_known_true(size.queries < need.queries):
-        return Short(f"{size.queries} queries are fewer than a chunk of a prompt needs ({need.queries}) at {limit}")
+        return Short(f"{size.queries} queries are fewer than a chunk needs ({need.queries}) at {limit}")
     for count, what in ((size.queries, "queries"), (size.keys, "keys"))[is_chunk:]:
         if statically_known_true(count < need.keys):
             return Short(f"{count} {what} are fewer than {limit}")

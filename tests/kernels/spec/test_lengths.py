@@ -61,9 +61,25 @@ def test_a_slower_card_gains_from_less_work(why):
 
 
 def test_a_chunk_needs_queries_and_work(why):
-    assert not why("H100", 32, 65536, queries=2048, by_row=True) and why("H100", 32, 65536, queries=2048)
+    assert not why("H100", 32, 65536, queries=2048, by_row=True)
     assert "work" in why("H100", 32, 8192, queries=2048, by_row=True)
     assert "chunk" in why("H100", 32, 2**20, queries=512, by_row=True)
+
+
+def test_a_chunk_of_video_needs_no_mask(why):
+    for where in ("H100", "RTX 4090", "cpu"):
+        assert not why(where, 12, 32760, queries=4680) and not why(where, 12, 32760, queries=4680, keep=0.15)
+        assert "chunk" in why(where, 40, 32760, queries=1560)
+        assert why(where, 999, 512, queries=32760) and why(where, 999, 32760, queries=512)  # a prompt, either way
+        assert why(where, 999, 32760, queries=4680, is_causal=True)
+    assert "work" in why("H100", 12, 9360, queries=4680) and not why("RTX 4090", 12, 9360, queries=4680)
+
+
+def test_a_chunk_on_its_cache_meets_the_target(device):
+    q, k, v = device.put(*clustered(1, 2, 2048, 64))
+    with sc.record() as log:
+        out = sc.attention(q[:, :, -512:], k, v, min_tokens=2048)
+    assert log.calls[0].density < 0.7 and error(out, attention(q[:, :, -512:], k, v)) < 0.075
 
 
 def test_the_cpu_goes_by_the_length(why):
@@ -152,6 +168,6 @@ def test_a_graph_of_dtensors_leaves_the_work_to_each_rank(little_work, monkeypat
     call = Attention(*torch.empty(3, 1, 1, 512, 16))
     assert "too little work" in decide.reason_to_stay_dense(call, torch.float32, parse({}), False, False)
     monkeypatch.setattr(sharded, "is_sharded", lambda _: True)
-    monkeypatch.setattr(sharded, "obstacle", lambda _: None)
+    monkeypatch.setattr(sharded, "reason_to_stay_dense", lambda _: None)
     assert decide.reason_to_stay_dense(call, torch.float32, parse({}), False, False) is None
     assert "rank" in decide.length_condition(call, parse({}))
