@@ -9,7 +9,7 @@ from benchmarks.timing import dense_cudnn, milliseconds, print_kernel_times, pri
 from benchmarks.workloads import video_like
 
 FRAME, LONGEST = 30 * 52, (24, 32, 52)  # in tokens. The scene is made in whole cubes, and cut to length
-# Heads, new frames, and frames in the cache with them. The first is Self-Forcing's; the others bracket the default rule.
+# Heads, new frames, and frames in the cache with them. Self-Forcing's, and then around the default rule.
 CASES = ((12, 3, 21), (12, 3, 12), (40, 3, 21), (40, 1, 21))
 
 

@@ -167,6 +167,7 @@ def example_of(x: Any) -> Any:
 
 
 sdpa = _find("_C._nn.scaled_dot_product_attention")  # other libraries replace the public name
+flex_identity = _find("nn.attention.flex_attention._identity")  # the `score_mod` of a call that gives none
 
 
 def cpu_flash_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:

@@ -33,10 +33,6 @@ class NoShapes(Reason):
     words = "the graph has no shapes"
 
 
-class Flex(Reason):
-    words = "it is FlexAttention, which has its own pattern"
-
-
 class Decomposed(Reason):
     remedy = "Rewrite an exported program before run_decompositions"
 

@@ -19,10 +19,10 @@ from sparse_compile.kernels.spec.settings import Settings
 from . import barriers, graph
 from .effects import Effects
 from .graph import name, value
-from .match import fused_modules, handwritten, kernel_ops
+from .match import flex, fused_modules, handwritten, kernel_ops
 from .operands.grids import Grids
 from .place import Place, moved
-from .reasons import DataDependent, Decomposed, Flex, NoShapes, PassFault, SharedGraph
+from .reasons import DataDependent, Decomposed, NoShapes, PassFault, SharedGraph
 from .replace import replace_attention
 from .scope import Scope
 from .site import Site, matches
@@ -35,6 +35,7 @@ _OUR_FUNCTIONS = (
     "trained_attention",
     "attention_with_lse",
     "enabled_attention",
+    "enabled_flex",
     "sharded_attention",
     "h3",
     "attend",
@@ -119,7 +120,10 @@ class _Visit:
         ):
             return self._ours(node)
         if operation == "flex_attention":
-            return self._dense(node, Flex())
+            with graph.tentatively(node):
+                return self._barred(node) or flex.replace(
+                    node, self.rewriter.settings, self.scope, self.place.path(node)
+                )
         if operation.startswith("scaled_dot_product_") and not operation.endswith("backward"):
             return self._dense(node, Decomposed("it is one backend's own op"))
         reason = libraries.foreign_reason(node.target)

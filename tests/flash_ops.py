@@ -79,7 +79,7 @@ for _new, _old in _RELEASED.items():
 torch.library.define(  # FlashAttention 3 in v2.8.3: a bare op with no rule for shapes
     "flash_attn_3::fwd", f"(Tensor q, Tensor k, Tensor v, {_arguments}) -> (Tensor(out!), Tensor, Tensor, Tensor)"
 )
-torch.library.impl("flash_attn_3::fwd", ("cpu", "cuda"), lambda *args: third(*args))
+torch.library.impl("flash_attn_3::fwd", ("cpu", "cuda"), torch.compiler.disable(lambda *args: third(*args)))
 released_third = torch.ops.flash_attn_3.fwd
 
 

@@ -139,6 +139,14 @@ class UnknownFeature(Reason):
     words = "it has {}"
 
 
+class ScoreMod(Reason):
+    words = "it is FlexAttention with a score_mod"
+
+
+class LargeBlockMask(Reason):
+    words = "it is FlexAttention, whose BlockMask would take over 1 GiB as a mask of every pair"
+
+
 class UnusualArguments(Reason):
     """The call has a form that only its own function takes."""
 

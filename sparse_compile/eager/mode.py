@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from sparse_compile.eager import flex
 from sparse_compile.eager.calls import MULTI_HEAD, NAMES, Place, attend, name_of
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime import context
@@ -35,8 +36,10 @@ class Catcher(TorchFunctionMode):
         if not is_dynamo_compiling():
             return self._run(name, func, args, kwargs) if name else func(*args, **kwargs)
         # The pass sees more than one call can: the parts of a mask, and repeated heads.
-        if name and not (self.place.is_for_the_pass and not self.place.reason and not self.place.grid):
-            return enabled_attention(name, args, kwargs, *self._place(self.had_grad and not torch.is_grad_enabled()))
+        is_flex = func is torch.ops.higher_order.flex_attention
+        if (name or is_flex) and not (self.place.is_for_the_pass and not self.place.reason and not self.place.grid):
+            place = self._place(self.had_grad and not torch.is_grad_enabled())
+            return flex.attend(func, args, place) if is_flex else enabled_attention(name, args, kwargs, *place)
         if func is torch.ops.higher_order.tag_activation_checkpoint:  # a mode is off while it runs a call
             return func(self._caught(args[0]), *args[1:], **kwargs)
         if func is torch.ops.higher_order.cond:
