@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor
 
+from ..spec.layout import Layout
 from ..spec.reasons import Reason, Short
 from ..spec.tables import format_seconds, format_table
 from .timing import Work
@@ -37,6 +38,7 @@ class Call:
     head_error: Tensor | None = dataclasses.field(default=None, repr=False)  # against dense, with `verify`
     kept_map: Tensor | None = dataclasses.field(default=None, repr=False)  # of the first head, with `verify`
     step: int | None = None  # the denoising step, where one was running
+    layout: Layout | None = dataclasses.field(default=None, repr=False)  # that a measured call of a denoiser used
     measured: bool = dataclasses.field(default=True, repr=False)  # a log may measure only some, and the rest hold NaN
     seconds: float = dataclasses.field(default=math.nan, repr=False, compare=False)  # of a sparse call, where known
     work: Work | None = dataclasses.field(default=None, repr=False)  # the size of a sparse call
@@ -144,7 +146,13 @@ def summary(calls: Sequence[Call]) -> str:
         return "no attention call was recorded"
     gain = Gain.of(calls)
     once = f"Compiling kernels took another {format_seconds(gain.compile_seconds)}" * (gain.compile_seconds >= 1)
-    return ". ".join(filter(None, [gain.headline, tally(calls), once, gain.advice]))
+    return ". ".join(filter(None, [gain.headline, tally(calls), once, layouts(calls), gain.advice]))
+
+
+def layouts(calls: Iterable[Call]) -> str:
+    """Names the commonest layouts that the calls used. It is empty unless they are a denoiser's."""
+    found = [x for x, _ in collections.Counter(call.layout.describe() for call in calls if call.layout).most_common()]
+    return f"Layout: {_first_few(found)}" if found else ""
 
 
 def tally(calls: Sequence[Call]) -> str:
@@ -200,6 +208,9 @@ def _means(calls: Sequence[Call]) -> tuple[str, str, str]:
 
 
 def _why(calls: Iterable[Call]) -> str:
-    found: list[str] = [reason for reason, _ in reasons(calls)]
+    return _first_few([reason for reason, _ in reasons(calls)])
+
+
+def _first_few(found: list[str]) -> str:
     rest = [f"and {len(found) - SHOWN_REASONS} more"] if len(found) > SHOWN_REASONS else []
     return "; ".join(found[:SHOWN_REASONS] + rest)

@@ -20,7 +20,7 @@ from .. import private
 from ..methods import method_of
 from ..spec.layout import Layout, UnusedLayoutWarning
 from ..spec.reasons import Conditioning, Reason
-from ..spec.request import Hints
+from ..spec.request import Hints, Request
 from ..spec.settings import Settings
 from .carried import Slot
 from .observers import Observer
@@ -98,6 +98,13 @@ class Context(NamedTuple):
             hints = hints._replace(dense_speed=self.dense_speed)
             advice = Advice(path, _with_spans(settings, layout) if layout else settings, reason, hints)
         return self.step.advise(advice, self, query, key, value) if self.step else advice
+
+    def layout_of(self, request: Request) -> Layout | None:
+        """Returns what a call ran with, which may be empty. None where it has nothing and is no denoiser's."""
+        settings, tokens = request.settings, request.k.shape[2]
+        start, grid = settings.spans[0][:2] if settings.spans else (request.hints.grid_start, request.hints.grid)
+        is_expected = grid or settings.protect or settings.references or self.layout_at or self.step
+        return Layout(tokens, start, grid, settings.protect, settings.references) if is_expected else None
 
 
 _current: ContextVar[Context] = ContextVar("sparse_attn_context", default=Context())  # noqa: B039

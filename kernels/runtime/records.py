@@ -116,7 +116,7 @@ class Recorder:
             else torch.zeros_like(exact)
         )
         figures = torch.stack([(exact.sum() / visible.sum()).nan_to_num(1), error.mean().double()])
-        call = dataclasses.replace(self.call, path=self.path)
+        call = dataclasses.replace(self.call, path=self.path, layout=context.current().layout_of(request))
         if self.detail >= Detail.HEADS:
             (density, mean_error), head_density = figures.tolist(), (exact / visible).nan_to_num(1).float().cpu()
             heads: Any = {"head_density": head_density, "head_estimated_error": error.cpu()}

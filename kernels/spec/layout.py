@@ -25,4 +25,4 @@ class Layout(NamedTuple):
         facts = [f"grid {' x '.join(map(str, self.grid))} from token {self.grid_start}" if self.grid else "no grid"]
         for name, spans in (("exact tokens", self.protect), ("references", self.references)):
             facts += [f"{name} {' and '.join(f'{start}-{end}' for start, end in spans)}"] if spans else []
-        return ", ".join(facts)
+        return ", ".join(facts) if self.grid or facts[1:] else "none was found, so there is no grid and no exact text"

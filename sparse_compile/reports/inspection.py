@@ -13,7 +13,7 @@ from sparse_compile.eager.models import suspended
 from sparse_compile.integrations import ring
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime import context
-from sparse_compile.kernels.runtime.calls import Call, Gain
+from sparse_compile.kernels.runtime.calls import Call, Gain, layouts
 from sparse_compile.kernels.runtime.observers import Detail, Log
 from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.options import parse_options, warn_of_unmatched_globs
@@ -40,7 +40,7 @@ class Report:
         table = format_table(("module", "batch x heads x queries x keys x dim", "outcome"), rows)
         count = f"{sum(site.rewritten for site in self.sites)} of {len(self.sites)} rewritten"
         remedies = dict.fromkeys(f"{site.reason.remedy}." for site in self.sites if site.reason and site.reason.remedy)
-        opening = [Gain.of(self.calls).headline] if self.calls else []
+        opening = filter(None, [Gain.of(self.calls).headline, layouts(self.calls)]) if self.calls else []
         return "\n".join([*opening, table, *remedies, count])
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sparse_compile.kernels.runtime.calls import Call, Gain, mean_density, measured_headline, reasons
+from sparse_compile.kernels.runtime.calls import Call, Gain, layouts, mean_density, measured_headline, reasons
 from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.frames import Frames
@@ -67,6 +67,8 @@ class Comparison:
             gain = dataclasses.replace(gain, seconds_saved=self.dense.seconds - run.seconds)
             headline = measured_headline(gain.skipped, run.seconds, self.dense.seconds)
             lines.append(f"{run.label}: {'. '.join(filter(None, [headline, gain.advice]))}.")
+        if used := layouts(call for run in self.runs for call in run.calls):
+            lines.append(f"{used}.")
         if self.floor == math.inf:
             lines.append("Two dense kernels agree exactly here, so rounding sets no floor.")
         elif self.floor is not None:

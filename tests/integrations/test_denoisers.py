@@ -148,6 +148,27 @@ def test_a_bare_transformer_finds_its_layout(advised):
     assert {(x.settings.protect, x.hints.grid) for x, *_ in advised} == {(((0, zoo.TEXT),), (1, 30, 36))}
 
 
+def test_reports_name_the_layout_or_say_that_none_was_found():
+    pipe, inputs = flux()
+    words = "Layout: grid 1 x 30 x 36 from token 24, exact tokens 0-24"
+    assert words in str(
+        sc.compare(pipe, dense_steps=0, **SPARSE)(**inputs, num_inference_steps=1, output_type="latent")
+    )
+    model, _, inputs = zoo.flux()
+    found = [
+        ({"preset": "vsa"}, words),
+        ({"protect": [(0, 5)]}, "exact tokens 0-5"),
+        ({"layout": lambda *_: None}, "none was found"),
+    ]
+    for options, words in found:
+        with torch.no_grad(), sc.record() as log:
+            sc.enable(model, **SPARSE, **options)(**inputs)
+        assert words in str(log)
+    with sc.record() as log:
+        sc.attention(*randn(3, 1, 1, 512, 8), **SPARSE)
+    assert "Layout" not in str(log)
+
+
 class Own(nn.Module):
     def forward(self, x):
         torch.nn.functional.scaled_dot_product_attention(*[x[:, :, :600]] * 3)  # a call that the layout is not for
