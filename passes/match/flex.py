@@ -67,7 +67,7 @@ def _allowed_pairs(mask_mod: GraphModule, operands: list[Any], before: Node) -> 
     def evaluate(q: Tensor, k: Tensor, *buffers: Any) -> Tensor:
         return flex.allowed_pairs(lambda b, h, i, j: mask_mod(b, h, i, j, *buffers), q, k)
 
-    fakes = [x.detach() if isinstance(x, Tensor) else x for x in value(operands)]
+    fakes: list[Any] = [x.detach() if isinstance(x, Tensor) else x for x in value(operands)]
     with fakes[0].fake_mode:
         plain = make_fx(evaluate)(*fakes)
     return graph.inline(plain, operands, before)[0]

@@ -141,6 +141,17 @@ def test_a_prompt_that_is_longer_than_the_video_is_no_cache():
     assert [call.sparse for call in log.calls] == [True, False] * 2
 
 
+@pytest.mark.parametrize(("tokens", "is_sparse"), [(600, [True, True]), (520, [True, False])])
+def test_with_no_layout_a_condition_is_told_by_its_length(tokens, is_sparse):
+    class Sound(nn.Module):
+        def forward(self, x, timestep, context):
+            return [torch.nn.functional.scaled_dot_product_attention(x, keys, keys) for keys in (x, context)]
+
+    with sc.record() as log:
+        sc.enable(Sound(), **SPARSE)(randn(1, 600, 8), 0, randn(1, tokens, 8))
+    assert [call.sparse for call in log.calls] == is_sparse
+
+
 def test_a_bare_transformer_finds_its_layout(advised):
     model, _, inputs = zoo.flux()
     with torch.no_grad():

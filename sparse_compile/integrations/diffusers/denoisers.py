@@ -27,7 +27,7 @@ def denoisers_of(pipe: Any) -> list[Denoiser]:
         if takes_a_timestep(module) and not has_own_loop:
             nets = getattr(module, "nets", None)  # several ControlNets in one component
             parts = {name: module} if nets is None else {f"{name}.nets.{i}": x for i, x in enumerate(nets)}
-            found += [Denoiser(*part, is_main=not main) for part in parts.items()]
+            found += [Denoiser(path, part, is_main=not main) for path, part in parts.items()]
     first: dict[nn.Module, Denoiser] = {}
     return [x for x in found if first.setdefault(x.model, x) is x]
 

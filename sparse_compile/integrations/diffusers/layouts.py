@@ -23,6 +23,7 @@ Reader = Callable[[Any, Inputs], Sequence[tuple[str, Any]] | None]  # a user's: 
 
 _TEXTS = ("encoder_hidden_states", "encoder_hidden_states_2", "encoder_hidden_states_t5", "image_embeds", "text_bth")
 _CONDITIONS = re.compile("encoder_hidden_states|text|txt|prompt|caption|cap_feats|audio")  # also "context"
+_LATENTS = ("hidden_states", "sample", "latents", "x")
 _PICTURE_ROWS = ("video_indices", "image_indices", "vision_sequence_indexes")
 _HISTORY = {  # earlier frames come first, in larger patches the older they are
     **dict.fromkeys(("latents_clean", "latents_history_short"), (1, 2, 2)),
@@ -50,9 +51,10 @@ def find_arrangement(model: Any, inputs: Inputs, reader: Reader | None = None) -
 
 
 def condition_lengths(inputs: Inputs) -> set[int]:
-    """Counts the tokens of each input that is a prompt or sound."""
-    names = [name for name in inputs if _CONDITIONS.search(name) and "mask" not in name]
-    return {inputs[name].shape[1] for name in names if _has(inputs, name, 3)}
+    """Counts the tokens of each input that is a prompt or sound. One as long as the latent cannot be told from it."""
+    lengths = {name: inputs[name].shape[1] for name in inputs if _has(inputs, name, 3) and "mask" not in name}
+    own = {tokens for name, tokens in lengths.items() if name in _LATENTS}
+    return {tokens for name, tokens in lengths.items() if _CONDITIONS.search(name)} - own
 
 
 def _rule(model: Any, x: Inputs, axes: Sequence[int] = (2, 3, 4)) -> list[Part]:
