@@ -5,6 +5,8 @@ import pathlib
 import sys
 from typing import Any
 
+WEB_DIRECTORY = "sparse_compile/integrations/comfyui/web"
+
 
 def comfy_entrypoint() -> Any:
     import torch

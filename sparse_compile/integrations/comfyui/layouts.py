@@ -35,19 +35,39 @@ def read_inputs(model: Any, latent: Any, context: Any, conditions: Mapping[str, 
 
 def find_layout(options: Options, inputs: Inputs, tokens: int) -> Layout | None:
     """For a self-attention over `tokens`. None if the inputs show no picture, or the call is not on it."""
-    if shapes := inputs.conditions.get("latent_shapes"):  # video with sound comes packed into one row
-        inputs = inputs._replace(latent=shapes[0])
+    inputs = _unpacked(inputs)
     payload = inputs.conditions.get("minimax_payload") or {}  # ComfyUI 0.33; later ones put it in the options
     if (packed := options.get("minimax_h3_layout") or payload.get("layout")) is not None:
         return _minimax_h3(packed, inputs, tokens)
-    read = next((EXCEPTIONS[x.__name__] for x in type(inputs.model).__mro__ if x.__name__ in EXCEPTIONS), _rule)
-    if "grid_sizes" in options:
-        parts = _wan(options, inputs)
-    else:
-        parts = read(options, inputs) if len(inputs.latent) in (4, 5) else []
+    parts = _parts(options, inputs)
     if not parts and 0 < (prompt := options.get("img_slice", [0])[0]) < tokens:
         return Layout(tokens, prompt, None, ((0, prompt),))
     return Arrangement(parts).layout(tokens) if parts else None
+
+
+def is_on_picture(options: Options, inputs: Inputs, queries: int, keys: int) -> bool:
+    """Tells the picture's attention from that of the prompt or the sound, whatever their lengths.
+
+    The picture's has at least as many keys as queries. Both are all its tokens or more, or else whole frames.
+    """
+    if keys < queries or keys == inputs.text:
+        return False
+    picture = next((part for part in _parts(options, _unpacked(inputs)) if part.kind == "video"), None)
+    if picture is None or not picture.tokens:
+        return True
+    return all(count >= picture.tokens or count % math.prod(picture.sizes[-2:]) == 0 for count in (queries, keys))
+
+
+def _unpacked(inputs: Inputs) -> Inputs:
+    """Video with sound comes packed into one row."""
+    return inputs._replace(latent=shapes[0]) if (shapes := inputs.conditions.get("latent_shapes")) else inputs
+
+
+def _parts(options: Options, inputs: Inputs) -> list[Part]:
+    if "grid_sizes" in options:
+        return _wan(options, inputs)
+    read = next((EXCEPTIONS[x.__name__] for x in type(inputs.model).__mro__ if x.__name__ in EXCEPTIONS), _rule)
+    return read(options, inputs) if len(inputs.latent) in (4, 5) else []
 
 
 def _rule(options: Options, inputs: Inputs, side: Side | None = None, patch: Grid | None = None) -> list[Part]:
@@ -128,6 +148,7 @@ EXCEPTIONS: dict[str, Callable[[Options, Inputs], list[Part]]] = {
     "JoyImageTransformer3DModel": _joy_image,
     "LensTransformer2DModel": lambda options, inputs: _rule(options, inputs, patch=(1, 1, 1)),
     "LTXVModel": _ltx,
+    "MiniMaxH3Model": lambda options, inputs: [text(0, is_open=True), video(*_grid(inputs.latent, (1, 2, 2)))],
     "MMDiT": lambda options, inputs: _rule(options, inputs, "first"),  # it joins outside any method
     "NextDiT": _references_first,
     "OmniGen2Transformer2DModel": _references_first,

@@ -2,45 +2,32 @@
 
 import contextlib
 import dataclasses
-import functools
-import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparse_compile.integrations.comfyui.hook import read_call
-from sparse_compile.integrations.comfyui.layers import count_layers, parse_layers, running_layer
-from sparse_compile.integrations.comfyui.layouts import Inputs, find_layout, read_inputs
-from sparse_compile.integrations.comfyui.sampling import Sampling, Story, remember, story_before
-from sparse_compile.kernels.runtime import context, records
+from sparse_compile.integrations.comfyui import report
+from sparse_compile.integrations.comfyui.forward import RIVAL, Forward
+from sparse_compile.integrations.comfyui.hook import HookCall, Override
+from sparse_compile.integrations.comfyui.layers import count_layers, parse_layers
+from sparse_compile.integrations.comfyui.layouts import Inputs, read_inputs
+from sparse_compile.integrations.comfyui.sampling import Sampling, remember, story_before
+from sparse_compile.integrations.comfyui.trained import Trained
+from sparse_compile.integrations.comfyui.workflow import node_name, show_status
+from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.runtime.observers import Log
-from sparse_compile.kernels.sdpa.eager import try_sparse
-from sparse_compile.kernels.spec.layout import Layout
-from sparse_compile.kernels.spec.reasons import DenseLayer, OtherOverride
+from sparse_compile.kernels.spec.reasons import DenseLayer
 from sparse_compile.kernels.spec.settings import Settings
-from sparse_compile.schedule.steps import Schedule, logger
+from sparse_compile.schedule.steps import Schedule
 
 KEY = "sparse_compile"  # of our wrappers and our attachment
 OVERRIDE = "optimized_attention_override"
 SAMPLING, FORWARD = f"{KEY}_sampling", f"{KEY}_forward"  # in transformer_options, which go wherever the model runs
 
 UNNUMBERED = "dense_layers has no effect, because this model does not say which layer is running"
-
-
-@dataclasses.dataclass
-class Forward:
-    """One run of the model."""
-
-    patch: "Patch"
-    sampling: Sampling
-    inputs: Inputs
-    layouts: dict[int, Layout | None] = dataclasses.field(default_factory=dict)  # by the number of tokens
-    calls: int = 0
-    is_numbered: bool = False  # whether any call said its layer. A refiner's, before the main blocks, does not
-    went_sparse: bool = False
-    is_dense: bool = False  # while the user's kernel runs, which may be an override that leads back here
+RUNNING, STOPPED = "Sampling...", "The sampler did not finish."
 
 
 def apply_patch(
@@ -49,6 +36,10 @@ def apply_patch(
     schedule: Schedule,
     dense_layers: str = "",
     make_log: Callable[[], Log] = Log.sampling,
+    *,
+    trained: Trained | None = None,
+    node_id: str | None = None,
+    notes: tuple[str, ...] = (),
 ) -> Any:
     """Returns a clone of the ModelPatcher. It takes the place of an earlier patch of ours."""
     network = model.get_model_object("diffusion_model")
@@ -56,7 +47,7 @@ def apply_patch(
     options = clone.model_options.setdefault("transformer_options", {})
     previous = options.get(OVERRIDE)
     previous = previous.previous if isinstance(previous, Patch) else previous
-    options[OVERRIDE] = patch = Patch(settings, schedule, layers, network, previous, make_log)
+    options[OVERRIDE] = patch = Patch(settings, schedule, layers, network, previous, make_log, trained, node_id, notes)
     for kind, wrapper in (("outer_sample", patch.around_sampler), ("apply_model", patch.around_model)):
         clone.remove_wrappers_with_key(kind, KEY)
         clone.add_wrapper_with_key(kind, KEY, wrapper)
@@ -65,7 +56,7 @@ def apply_patch(
 
 
 @dataclasses.dataclass(eq=False)
-class Patch:
+class Patch(Override):
     """It is itself the override. `previous` is the one that was there, which gets what stays dense."""
 
     settings: Settings
@@ -74,7 +65,10 @@ class Patch:
     network: Any = dataclasses.field(repr=False)
     previous: Callable[..., Tensor] | None
     make_log: Callable[[], Log]
-    latest: Story | None = dataclasses.field(default=None, repr=False)
+    trained: Trained | None = dataclasses.field(repr=False)
+    node_id: str | None
+    notes: tuple[str, ...]  # for every report
+    identity: object = dataclasses.field(default_factory=object)  # a story holds this, and so not the weights
 
     def __deepcopy__(self, memo: Any) -> "Patch":
         return self  # some nodes copy a model's options deeply, and this holds the weights
@@ -84,50 +78,43 @@ class Patch:
     ) -> Tensor:
         if len(levels := sigmas.tolist()) < 2:
             return executor(noise, latent, sampler, sigmas, *args, **kwargs)
-        guider, self.latest = executor.class_obj, None
+        guider = executor.class_obj
         model_sampling = guider.model_patcher.get_model_object("model_sampling")
         before = story_before(levels, noise, latent, model_sampling)
         sampling = Sampling(self.schedule, levels, before, model_sampling, self.make_log(), noise.shape)
-        options = guider.model_options["transformer_options"]
+        sampling.notes += self.notes
+        options, status = guider.model_options["transformer_options"], STOPPED
         options[SAMPLING] = sampling
+        show_status(self.node_id, RUNNING)
         try:
             samples = executor(noise, latent, sampler, sigmas, *args, **kwargs)
+            for rival in [] if sampling.saw_picture else _around_the_hook(guider.model_patcher, options):
+                sampling.warn(RIVAL.format(node_name(rival)))
+            remember(samples, story := sampling.finish(), self.identity)
+            status = report.as_status(story)
         finally:
             options.pop(SAMPLING, None)
-        self.latest = sampling.finish()
-        remember(samples, self.latest)
+            show_status(self.node_id, status)
         return samples
 
     def around_model(
         self, executor: Any, x: Tensor, t: Tensor, concat: Any, text: Any, control: Any, options: Any, **kwargs: Any
     ) -> Tensor:
-        with self._forward(options, read_inputs(self.network, x, text, kwargs)) as forward:
-            options = options | {FORWARD: forward}
+        network = executor.class_obj.diffusion_model  # a later node may have loaded the model again
+        with self._forward(options, read_inputs(network, x, text, kwargs)) as forward:
+            options = options | forward.numbering(options) | {FORWARD: forward}
             if (later := options.get(OVERRIDE)) is not self:
-                options[OVERRIDE] = functools.partial(self._beside, later)
-            return executor(x, t, concat, text, control, options, **kwargs)
+                options[OVERRIDE] = Beside(later)
+            with _own_graphs(), forward.watching_layers():
+                return executor(x, t, concat, text, control, options, **kwargs)
 
-    @torch.compiler.disable
-    def __call__(self, func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        options = kwargs.get("transformer_options") or {}
-        if (forward := options.get(FORWARD)) is not None:
-            return self._attend(forward, self.previous, func, args, kwargs)
-        with self._forward(options, Inputs(self.network)) as forward:  # a caller that went around `apply_model`
-            return self._attend(forward, self.previous, func, args, kwargs)
-
-    @torch.compiler.disable
-    def _beside(self, later: Callable[..., Tensor] | None, func: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """A later node took the slot. The first call shows whether it calls ours. If not, ours goes in front."""
-        forward = kwargs["transformer_options"][FORWARD]
-        sampling, calls = forward.sampling, forward.calls
-        if later is None or sampling.is_chained is False:
-            return self._attend(forward, later, func, args, kwargs)
-        out = later(func, *args, **kwargs)
-        if sampling.is_chained is None:
-            sampling.is_chained = forward.calls > calls
-            if not sampling.is_chained:
-                records.add_dense(self._name(forward, kwargs["transformer_options"]), OtherOverride("a later one"))
-        return out
+    def handle(self, call: HookCall) -> Tensor:
+        if (forward := call.options.get(FORWARD)) is None:  # a caller that went around `apply_model`
+            with self._forward(call.options, Inputs(self.network)) as forward:
+                return forward.attend(call, self.previous)
+        if forward.owner is self and not forward.is_busy:
+            return forward.attend(call, self.previous)
+        return call.pass_to(self.previous)
 
     @contextlib.contextmanager
     def _forward(self, options: Mapping[str, Any], inputs: Inputs) -> Iterator[Forward]:
@@ -138,10 +125,9 @@ class Patch:
         branches = tuple(options.get("uuids") or options.get("cond_or_uncond") or [None])
         with sampling.generation.run(step, branches=branches, window=_window(options, inputs, sampling)):
             with context.updated(model=bool(inputs.latent), selection=dense.get):
-                yield (forward := Forward(self, sampling, inputs))
-        if self.dense_layers and forward.went_sparse and not forward.is_numbered and UNNUMBERED not in sampling.notes:
-            sampling.notes.append(UNNUMBERED)
-            logger.warning("sparse_attn: %s", UNNUMBERED)
+                yield (forward := Forward(self, self.settings, sampling, inputs, self.trained))
+        if self.dense_layers and forward.went_sparse and not forward.is_numbered:
+            sampling.warn(UNNUMBERED)
 
     def _lone_sampling(self, options: Mapping[str, Any]) -> Sampling:
         """Outside a sampler nothing is carried, and the dense steps hold if the schedule is known."""
@@ -149,35 +135,43 @@ class Patch:
             return Sampling(self.schedule, sigmas.tolist())
         return Sampling(Schedule(dense_steps=0), [1.0, 0.0])
 
-    def _attend(self, forward: Forward, dense: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        was_dense = forward.is_dense
-        if forward.patch is self and not was_dense:
-            if (out := self._try_sparse(forward, args, kwargs)) is not None:
-                return out
-            forward.is_dense = True
-        try:
-            return dense(func, *args, **kwargs) if dense else func(*args, **kwargs)
-        finally:
-            forward.is_dense = was_dense
 
-    def _try_sparse(self, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        call, options = read_call(*args, **kwargs), kwargs.get("transformer_options") or {}
-        name, tokens = self._name(forward, options), call.attention.query.shape[-2]
-        if tokens not in forward.layouts:
-            forward.layouts[tokens] = find_layout(options, forward.inputs, tokens)
-        layout = forward.layouts[tokens] if call.attention.key.shape[-2] == tokens else None
-        settings = self.settings if call.allows_int8 else dataclasses.replace(self.settings, precision=None)
-        with context.updated(layout=layout), _outside_recorded_allocations():
-            out = try_sparse(call.attention, settings, name, layout.op_grid(tokens) if layout else ())
-        if out is None:
-            return None
-        forward.went_sparse = True
-        return call.result(out)
+@dataclasses.dataclass(eq=False)
+class Beside(Override):
+    """A later node took the slot. The first call shows whether it calls ours. If not, ours goes in front."""
 
-    def _name(self, forward: Forward, options: Mapping[str, Any]) -> str:
-        layer, forward.calls = running_layer(options, self.network), forward.calls + 1
-        forward.is_numbered |= layer is not None
-        return f"call {forward.calls - 1}" if layer is None else f"layer {layer}"
+    later: Callable[..., Tensor] | None
+
+    def handle(self, call: HookCall) -> Tensor:
+        forward = call.options[FORWARD]
+        if forward.is_busy:
+            return call.pass_to(self.later)
+        if self.later is None or forward.sampling.is_chained is False or forward.trained:  # which needs every call
+            return forward.attend(call, self.later)
+        return forward.offer(call, self.later)
+
+
+def _around_the_hook(patcher: Any, options: Mapping[str, Any]) -> list[Any]:
+    """Lists other nodes' functions that run attention without the hook."""
+    replaced = [
+        x for path, x in patcher.object_patches.items() if path.endswith(("self_attn.forward", ".attn.forward"))
+    ]
+    return [*replaced, *filter(None, [options.get("chunked_attention_override")])]
+
+
+@contextlib.contextmanager
+def _own_graphs() -> Iterator[None]:
+    """Keeps the graphs of a patched model apart from those of the same model without the patch.
+
+    TorchCompileModel drops every guard on `transformer_options`, so either would run the other's. It keeps the guard on
+    torch's global state, of which autocast's cache is a part that changes no result and serves only training.
+    """
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 def _window(options: Mapping[str, Any], inputs: Inputs, sampling: Sampling) -> Hashable:
@@ -188,8 +182,3 @@ def _window(options: Mapping[str, Any], inputs: Inputs, sampling: Sampling) -> H
     if (frames := getattr(options.get("context_window"), "index_list", None)) is not None:
         return tuple(frames)
     return () if not sampling.shape or tuple(inputs.latent[2:]) == sampling.shape[2:] else None
-
-
-def _outside_recorded_allocations() -> contextlib.AbstractContextManager[Any]:
-    """Newer ComfyUIs record a run's allocations and reuse them in the next. Token orders outlive their run."""
-    return getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", contextlib.nullcontext)()

@@ -13,15 +13,19 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from sparse_compile.integrations.comfyui.sampling import Story
-from sparse_compile.kernels.runtime.calls import Call, reasons, summary, table
+from sparse_compile.kernels.runtime.calls import Call, Gain, reasons, table, tally
+from sparse_compile.kernels.spec.tables import format_seconds
 
 UNKNOWN = (
     "No sampler with sparse attention made this latent. Put Sparse Compile Attention between the model and the "
     "sampler. Then give this node the sampler's own latent, or the patched model as well."
 )
 SAMPLED = "White cells were not measured, because this node was added after sampling. Sample again to fill them."
+CHANGED = "A node has changed this latent, so this is the patched model's latest pass on the way to it."
+NO_CALLS = "This model made no attention call through ComfyUI's hook, so nothing could go sparse."
 
 WIDTH, MARGIN, LINE, LABELS, MAP_HEIGHT = 960, 24, 24, 64, 360  # pixels
+MAPS_TOP = MARGIN + 2 * LINE  # under the headline
 INK, PAPER, DENSE, PALE = (34, 34, 34), (255, 255, 255), (176, 176, 176), (243, 240, 226)
 BLUE, RED = (8, 64, 129), (165, 15, 21)
 
@@ -32,10 +36,23 @@ def findings(story: Story | None) -> list[str]:
     if story is None:
         return [UNKNOWN]
     if not story.calls:
-        return ["This model made no attention call through ComfyUI's hook, so nothing could go sparse."]
-    line, is_sampled = summary(story.calls), any(math.isnan(x or 0) for x in cells(story.calls, "density").values())
+        return [NO_CALLS, *_notes(story)]
+    gain, is_sampled = Gain.of(story.calls), any(math.isnan(x or 0) for x in cells(story.calls, "density").values())
+    opening = [f"{line}." for line in (gain.headline, tally(story.calls), gain.advice) if line]
     why = [f"{count:,} dense: {reason}" for reason, count in reasons(story.calls)]
-    return [f"{line}.", *why, *dict.fromkeys(story.notes), *[SAMPLED] * is_sampled]
+    return [*opening, *why, *_notes(story), *[SAMPLED] * is_sampled]
+
+
+def as_status(story: Story) -> str:
+    """Returns the few lines that the node shows on itself."""
+    gain = Gain.of(story.calls)
+    lines = [f"{line}." for line in (gain.headline, gain.advice) if line] if story.calls else [NO_CALLS]
+    once = [f"Compiling kernels took another {format_seconds(gain.compile_seconds)}."] * (gain.compile_seconds >= 1)
+    return "\n".join(lines + once + _notes(story))
+
+
+def _notes(story: Story) -> list[str]:
+    return [f"{note.rstrip('.')}." for note in dict.fromkeys(story.notes)]
 
 
 def as_text(story: Story | None) -> str:
@@ -59,13 +76,14 @@ def cells(calls: Sequence[Call], figure: str) -> Cells:
 
 def as_picture(story: Story | None) -> Tensor:
     """ComfyUI's kind of image: (1, height, width, 3), from 0 to 1."""
-    lines = [line for finding in findings(story) for line in textwrap.wrap(finding, 108, subsequent_indent="    ")]
+    first, *lines = (line for text in findings(story) for line in textwrap.wrap(text, 108, subsequent_indent="    "))
     calls = story.calls if story else ()
     densities, errors = cells(calls, "density"), cells(calls, "estimated_error")
-    top = MAP_HEIGHT + 5 * LINE + MARGIN if densities else MARGIN
+    top = MAPS_TOP + MAP_HEIGHT + 4 * LINE + 12 if densities else MARGIN + LINE
     picture = Image.new("RGB", (WIDTH, top + LINE * len(lines) + MARGIN), PAPER)
     draw = ImageDraw.Draw(picture)
     draw.font = ImageFont.load_default(17)
+    draw.text((MARGIN, MARGIN), first, INK)
     if densities:
         worst = max([x for x in errors.values() if x is not None and math.isfinite(x)] + [1e-4])
         _draw_map(draw, MARGIN, "Density", densities, 1.0, BLUE)
@@ -83,11 +101,11 @@ def _draw_map(draw: Any, left: int, title: str, values: Cells, most: float, colo
 
     layers = {layer: row for row, layer in enumerate(dict.fromkeys(layer for layer, _ in values))}
     first, last = min(step for _, step in values), max(step for _, step in values)
-    left, right, top = left + LABELS + 8, left + (WIDTH - 3 * MARGIN) // 2, MARGIN + 2 * LINE + 6
+    left, right, top = left + LABELS + 8, left + (WIDTH - 3 * MARGIN) // 2, MAPS_TOP + 2 * LINE + 6
     width, height = (right - left) / (last - first + 1), MAP_HEIGHT / len(layers)
 
-    draw.text((left, MARGIN), title, INK)
-    key = MARGIN + LINE
+    draw.text((left, MAPS_TOP), title, INK)
+    key = MAPS_TOP + LINE
     draw.text((left, key), "0", INK)
     for dx in range(120):
         draw.line((left + 16 + dx, key + 3, left + 16 + dx, key + 17), shade(dx / 119))

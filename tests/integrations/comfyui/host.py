@@ -55,7 +55,7 @@ class Patcher:
             "model_sampling": types.SimpleNamespace(sigma_min=0.001, sigma_max=1.0),
         }
         self.model_options, self.wrappers, self.attachments = {"transformer_options": {}}, {}, {}
-        self.get_model_object = self.parts.get
+        self.get_model_object, self.object_patches = self.parts.get, {}
 
     def clone(self):
         clone = copy.copy(self)
@@ -94,7 +94,8 @@ def sample(model, sigmas, latent=None, visits=None, windows=(None,), branches=(0
     guider = types.SimpleNamespace(model_patcher=model, model_options=copy.deepcopy(model.model_options))
 
     def run(noise, x, sampler, sigmas, mask=None, seed=None):
-        network, x = model.wrapped("apply_model", model.get_model_object("diffusion_model")), x + noise
+        base = types.SimpleNamespace(diffusion_model=model.get_model_object("diffusion_model"))
+        network, x = model.wrapped("apply_model", base.diffusion_model, base), x + noise
         for sigma, window in itertools.product(sigmas[:-1] if visits is None else torch.tensor(visits), windows):
             before_run()
             options = guider.model_options["transformer_options"] | {"sigmas": sigma[None], "sample_sigmas": sigmas}

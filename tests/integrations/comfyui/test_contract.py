@@ -272,7 +272,8 @@ def nodes(monkeypatch):
     """nodes.py, on an API that only notes what it is given."""
 
     class Api:
-        ComfyNode, Schema = object, SimpleNamespace
+        ComfyNode, Schema = type("ComfyNode", (), {"hidden": None}), SimpleNamespace
+        Hidden = SimpleNamespace(unique_id="UNIQUE_ID")
         NodeOutput = staticmethod(lambda *results, ui=None: results)
 
         def __getattr__(self, kind):
@@ -281,6 +282,7 @@ def nodes(monkeypatch):
     monkeypatch.setitem(
         sys.modules, "comfy_api.latest", SimpleNamespace(ComfyExtension=object, io=Api(), ui=mock.MagicMock())
     )
+    monkeypatch.setitem(sys.modules, "folder_paths", SimpleNamespace(get_filename_list=lambda folder: []))
     spec = importlib.util.find_spec("sparse_compile.integrations.comfyui.nodes")
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module
@@ -303,11 +305,31 @@ def test_the_widgets_become_options(nodes, changes, options):
     assert (own.settings, own.schedule) == (parse(options), Schedule())
 
 
-def test_the_example_has_the_defaults_in_the_widgets_order(nodes):
-    (file,) = (ROOT / "example_workflows").glob("*.json")
-    saved = {node["type"]: node for node in json.loads(file.read_text(encoding="utf-8"))["nodes"]}
+def saved_nodes(file):
+    return json.loads(file.read_text(encoding="utf-8"))["nodes"]
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("example_workflows/*.json")), ids=lambda file: file.stem)
+def test_a_template_has_the_defaults_a_picture_and_its_models(nodes, file):
     defaults = [widget.default for widget in nodes.SparseCompileAttention.define_schema().inputs[1:]]
-    assert saved["SparseCompileAttention"]["widgets_values"] == defaults and "SparseCompileReport" in saved
+    ours = [node["widgets_values"] for node in saved_nodes(file) if node["type"] == "SparseCompileAttention"]
+    assert ours and all(values == defaults for values in ours) and file.with_suffix(".jpg").exists()
+    for node in filter(lambda node: node["type"].endswith("Loader"), saved_nodes(file)):
+        (model,) = node["properties"]["models"]
+        assert model["name"] == node["widgets_values"][0] and model["url"].endswith(
+            f"{model['directory']}/{model['name']}"
+        )
+
+
+def test_a_workflow_of_a_release_keeps_its_values(nodes):
+    """A workflow holds them by position, and also lists the names that they had."""
+    saved = {node["type"]: node for node in saved_nodes(ROOT / "tests/released/6fb5b7d/wan_text_to_video.json")}
+    node, widgets = saved["SparseCompileAttention"], nodes.SparseCompileAttention.define_schema().inputs[1:]
+    values = dict(zip((widget.name for widget in widgets), node["widgets_values"]))
+    assert list(values) == [entry["name"] for entry in node["inputs"] if "widget" in entry]
+    own = nodes.SparseCompileAttention.execute(Patcher(), **values)[0].get_attachment(adapter.KEY)
+    assert (own.settings, own.schedule) == (parse({"target_error": 0.05}), Schedule(dense_steps=1))
+    assert [widget.name for widget in widgets if not getattr(widget, "advanced", False)] == ["target_error"]
 
 
 @pytest.mark.parametrize("reported", [False, True])
@@ -323,5 +345,5 @@ def test_only_a_workflow_with_a_report_measures_every_call(nodes, monkeypatch, r
     def text(*inputs):
         return nodes.SparseCompileReport.execute(*inputs)[1]
 
-    assert text({"samples": latent}) == text({"samples": latent + 1}, model) != text({"samples": latent + 1})
+    assert text({"samples": latent}) == text({"samples": latent + 1}, model).replace(f"{report.CHANGED}\n", "")
     assert "6 of 8" in text({"samples": latent}) and text({"samples": latent + 1}, Patcher()) == report.UNKNOWN

@@ -21,7 +21,7 @@ from test_package import ROOT, clone_without_links
 CHECKOUT = os.environ.get("COMFYUI_PATH")
 pytestmark = pytest.mark.skipif(not CHECKOUT, reason="needs COMFYUI_PATH")
 
-SPARSE = {"target_error": 0.05, "min_tokens": 256, "keep": 0.3}
+SPARSE = {"target_error": 0.05, "min_tokens": 256, "keep": 0.3, "dense_steps": 1}
 TOKENS, LAYERS = 5 * 12 * 16, 3
 
 
@@ -64,6 +64,7 @@ def server(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
+    command += ["--use-pytorch-cross-attention"]  # as on a GPU
     command += ["--base-directory", folder, "--database-url", "sqlite:///:memory:"]
     with open(folder / "log", "w") as log:
         process, server = subprocess.Popen(command, cwd=CHECKOUT, stdout=log, stderr=log), Server(port, folder)
@@ -116,11 +117,33 @@ def test_a_clone_is_the_whole_installation(server):
     assert "9 of 12 long attention calls" in (server.folder / "log").read_text()
 
 
-def test_the_example_names_nodes_and_inputs_that_exist(server):
-    known, (name,) = server.get("/object_info"), server.get("/workflow_templates")["sparse-compile"]
-    for node in json.loads((ROOT / "example_workflows" / f"{name}.json").read_text())["nodes"]:
-        inputs = known[node["type"]]["input"]
-        assert {link["name"] for link in node["inputs"]} <= {*inputs["required"], *inputs.get("optional", ())}
+def has_h3(server):
+    return bool(server.get("/object_info/MiniMaxH3ImageToVideo"))
+
+
+def test_the_templates_and_help_pages_are_served(server):
+    known, names = server.get("/object_info"), server.get("/workflow_templates")["sparse-compile"]
+    assert len(names) == 3
+    for name in (name for name in names if "h3" not in name or has_h3(server)):
+        assert server.fetch(f"/api/workflow_templates/sparse-compile/{name}.jpg").startswith(b"\xff\xd8")
+        for node in json.loads((ROOT / "example_workflows" / f"{name}.json").read_text())["nodes"]:
+            inputs = known[node["type"]]["input"]
+            assert {link["name"] for link in node["inputs"]} <= {*inputs["required"], *inputs.get("optional", ())}
+    for node in ("SparseCompileAttention", "SparseCompileReport"):
+        assert server.fetch(f"/extensions/sparse-compile/docs/{node}.md").startswith(b"# Sparse Compile")
+
+
+def test_minimax_h3_has_layers_and_a_report(server):
+    if not has_h3(server):
+        pytest.skip("this ComfyUI is older than the model")
+    found = server.look(workflow(patch(dense_layers="1", min_tokens=0), family="h3", cfg=1.0, report=True))
+    assert {call["module"] for call in found["calls"] if call["sparse"]} == {"layer 0", "layer 2"}
+    assert "6 of 12 long attention calls" in found["outputs"]["report"]["text"][0]
+
+
+def test_a_report_is_not_of_an_earlier_workflow_with_the_same_result(server):
+    earlier, now = (server.look(workflow(*rest, report=True)) for rest in ([patch(dense_steps=4)], []))
+    assert distance(earlier, now) == 0 and earlier["calls"] and "No sampler" in now["outputs"]["report"]["text"][0]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import sys
 import time
 
 import comfy.model_patcher
+import comfy.nested_tensor
 import comfy.supported_models
 import torch
 
@@ -18,6 +19,10 @@ FAMILIES = {
     "hunyuan": ("HunyuanVideo", STREAMS | dict(
         patch_size=[1, 2, 2], byt5=False, meanflow=False, use_cond_type_embedding=False, vision_in_dim=None,
         meanflow_sum=False,
+    )),
+    "h3": ("MiniMaxH3", dict(
+        hidden_size=64, num_layers=3, token_refiner_num_layers=1, num_attention_heads=2, ffn_hidden_size=64,
+        text_dim=TEXT_DIM, time_embed_hidden_size=32, time_embed_dim=32,
     )),
 }  # fmt: skip
 dense_calls, layouts = [], []
@@ -44,7 +49,7 @@ def TinyModel(family, layers):
     described = getattr(comfy.supported_models, name)(config | ({"num_layers": layers} if family == "wan" else {}))
     described.set_inference_dtype(torch.float32, None)
     model, cpu = described.get_model({}), torch.device("cpu")
-    for name, weight in model.diffusion_model.named_parameters():
+    for name, weight in model.diffusion_model.state_dict().items():
         is_gain = "norm" in name and name.endswith(("weight", "scale"))
         weight.data.fill_(1.7) if is_gain else weight.data.normal_(std=0.1)
     texts = [[[torch.randn(1, length, TEXT_DIM), {"pooled_output": torch.randn(1, 8)}]] for length in (TEXT, TEXT)]
@@ -53,6 +58,8 @@ def TinyModel(family, layers):
             text[0][1] |= {"attention_mask": (torch.arange(TEXT) < 20).long()[None]}
             text[0][1] |= {"ref_latent": torch.randn(1, 16, 1, 24, 32)}
     latent = torch.zeros(1, 16, 47, 64) if family == "flux" else torch.zeros(1, 16, 5, 24, 32)
+    if family == "h3":
+        latent = comfy.nested_tensor.NestedTensor([torch.zeros(1, 24, 5, 24, 32), torch.zeros(1, 32, 2, 15)])
     return comfy.model_patcher.ModelPatcher(model, cpu, cpu), *texts, {"samples": latent}
 
 
@@ -89,7 +96,7 @@ def Look(latent):
 
     story = story_of(latent["samples"])
     found = {
-        "values": latent["samples"].flatten()[::7].tolist(),
+        "values": latent["samples"].unbind()[0].flatten()[::7].tolist(),
         "calls": [vars(call) | {"work": None} for call in story.calls if not call.is_short] if story else None,
         "dense_calls": dense_calls[:],
         "layouts": list(dict.fromkeys(layouts)),
