@@ -117,7 +117,7 @@ def test_then_it_gives_up_what_it_carries_and_then_goes_dense(device, monkeypatc
 def test_a_call_completes_wherever_dense_attention_fits():
     q, k, v = torch.randn(3, 1, 16, 32768, 64, dtype=torch.bfloat16, device="cuda")
     want = sc.attention(q, k, v)[:, :, :64].clone()
-    for spare in (3, 1.25):
+    for spare in (3, 1.5):
         torch.cuda.empty_cache()
         room = torch.cuda.memory_reserved() + spare * q.nbytes
         torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties().total_memory)

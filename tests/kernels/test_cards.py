@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+ROOT = pathlib.Path(__file__).parents[2]
 KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 
 
@@ -16,7 +17,7 @@ def compiled(capability, backend, cases):
     """The kernels, once each is known to fit, and to fuse its floating point though Triton's default is off."""
     command = [
         sys.executable,
-        pathlib.Path(__file__).with_name("compile_for_card.py"),
+        ROOT / "tests" / "compile_for_card.py",
         str(capability),
         backend,
         *cases,
@@ -33,7 +34,7 @@ def names(kernels):
 
 
 def test_every_kernel_fits_a_geforce():
-    sources = pathlib.Path(__file__).parents[1] / "kernels"
+    sources = ROOT / "kernels"
     text = "".join(path.read_text() for path in sources.rglob("*.py") if "hopper" not in path.parts)
     cases = ["default:128", "gridded:128", "biased:128", "causal_training:128", "presets:128", "--lower-only"]
     assert names(compiled(86, "portable", cases)) == set(re.findall(r"def (sparse_attn_\w+)", text))
