@@ -4,6 +4,7 @@ Exported graphs store these schemas: add arguments at the end, with defaults, an
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from .methods import decode, method_of
 from .runtime import backward, context, dense, dispatch, forward, records
 from .spec.limits import check_mask, check_tensors
 from .spec.masks import Mask
+from .spec.modifiers import check_softcap
 from .spec.reasons import Baseline, DenseFallback
 from .spec.request import Request
 from .spec.settings import Settings
@@ -35,6 +37,7 @@ def attention(
     grid: Sequence[int] | None = None,
     module: str = "",
     prior: Tensor | None = None,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Select blocks and attend to them. Returns the output, the log-sum-exp, the pattern and what the method saves.
 
@@ -42,7 +45,7 @@ def attention(
     call in records, and `prior` is what a caller gives the method: H3's history, or Veda's scores.
     """
     with _on_device(query), records.timed(query, key, mask, labels, is_causal):
-        request = _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid, prior)
+        request = _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid, prior, softcap)
         if request.settings.auxiliary:
             out, lse = dense.empty_output(query, value)
             return out, lse, *dense.attend_to_all(request, out, lse)
@@ -116,9 +119,10 @@ def attention_backward(
     d_out: Tensor,
     lse: Tensor,
     d_lse: Tensor,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     with _on_device(query):
-        request = _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid)
+        request = _request(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid, None, softcap)
         dq, dk, dv = backward.backward(request, blocks.contiguous(), orders, out, d_out, lse, d_lse)
     if scale is not None and scale <= 0:
         dq = dq * _sign(scale)
@@ -145,17 +149,17 @@ def _(visual: Tensor, text: Tensor, kept: Tensor, scale: float) -> Tensor:
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:6], *output)
-    ctx.constants = inputs[6:10]
+    ctx.constants, ctx.softcap = inputs[6:10], inputs[12]
 
 
 def _save_block_sparse(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.save_for_backward(*inputs[:4], None, None, *output, None)
-    ctx.constants = (*inputs[6:], None)
+    ctx.constants, ctx.softcap = (*inputs[6:], None), None
 
 
 def _gradients(ctx: Any, d_out: Tensor, d_lse: Tensor, *_: Tensor) -> tuple[Any, ...]:
     *inputs, out, lse, blocks, orders = ctx.saved_tensors
-    gradients = attention_backward(*inputs, *ctx.constants, blocks, orders, out, d_out, lse, d_lse)
+    gradients = attention_backward(*inputs, *ctx.constants, blocks, orders, out, d_out, lse, d_lse, ctx.softcap)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
@@ -175,18 +179,23 @@ def _request(
     text: str,
     grid: Sequence[int] | None,
     prior: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Request:
     """Returns the call in the form that the kernels take."""
     private.require("attention")
     settings = _settings(text, grid)
     check_tensors(q, k, v)
     check_mask(q, k, mask, labels, bounds)
+    check_softcap(softcap)
     method_of(settings).check(q, k, settings, prior)
     if scale is None:
         scale = q.shape[3] ** -0.5
     elif scale <= 0:  # the kernels find a row's maximum before they scale
         q, scale = q * _sign(scale), -scale or 1
-    return Request(q, k, v, float(scale), Mask.of(mask, labels, bounds, causal, k.shape[2]), settings, prior)
+    if softcap is not None:  # SDPA has none, so a dense step runs in our kernels too
+        settings = dataclasses.replace(settings, with_lse=True)
+    visible = Mask.of(mask, labels, bounds, causal, k.shape[2])
+    return Request(q, k, v, float(scale), visible, settings, prior, softcap=softcap)
 
 
 def _overridden(settings: Settings, override: context.Override | None) -> Settings:

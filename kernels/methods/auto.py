@@ -166,9 +166,9 @@ def _ordered(request: Request, planner: Planner) -> Carried:
 
 
 def _sloped(request: Request) -> Sloped | None:
-    """One slope serves all rows, so they must all see the same keys. No summary stands for a protected one."""
+    """One slope serves all rows, so they must see the same keys, uncapped. No summary stands for a protected key."""
     settings, k = request.settings, request.k
-    if not _is_ordered(request) or settings.block_size not in (NARROW_BLOCKS, WIDE_BLOCKS):
+    if request.softcap or not _is_ordered(request) or settings.block_size not in (NARROW_BLOCKS, WIDE_BLOCKS):
         return None
     valid = request.mask.valid_keys(k.shape[1])
     if not settings.protect:

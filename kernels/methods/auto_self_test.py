@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import private
 from ..attention.reference import blocks as reference
 from ..planning import Planner
 from ..spec.checks import SelfTestError, assert_near
 from ..spec.masks import Mask
+from ..spec.modifiers import capped
 from ..spec.pattern import SUMMARY
 from ..spec.precision import NATIVE
 from ..spec.request import Plan, Request
@@ -18,7 +18,7 @@ from .base import Method
 
 GRID = (8, 16, 16)
 TOKENS = 2048
-TARGET, KEEP = 0.05, 0.4
+TARGET, KEEP, SOFTCAP = 0.05, 0.4, 10.0
 
 
 def check_auto(method: Method, planner: Planner, like: Request) -> None:
@@ -39,8 +39,9 @@ def check_auto(method: Method, planner: Planner, like: Request) -> None:
         settings = dataclasses.replace(like.settings, keep=like.settings.keep and KEEP, protect=(), trains=None)
         hints, keys = like.hints._replace(grid=like.hints.grid and GRID, grid_start=0), k.to(device)
         request = Request(keys, keys, v.to(device), 8.0, Mask(), settings, hints=hints)
+        request.softcap = like.softcap and SOFTCAP
         request.target = None if like.target is None else torch.full((1,), TARGET).to(device)
-        want = private.sdpa(k.float(), k.float(), v.float(), scale=8.0)
+        want = capped(k.float() @ k.float().mT * 8.0, request.softcap).softmax(3) @ v.float()
         plan = _check(method.plan(request, planner), want)
         if like.carries and like.target is not None:
             errors = _check(method.plan(dataclasses.replace(request, carried=plan.carried), planner), want).errors

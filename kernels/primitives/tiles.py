@@ -176,6 +176,27 @@ def apply_mask(s, mask, b, h, rows, columns, seqlen_q, seqlen_k, scale, visible=
 
 
 @triton.jit
+def capped(s, cap):
+    """cap * tanh(s / cap). `cap` may be None."""
+    if cap is not None:
+        s = cap - 2 * cap / (tl.exp2(s * (2 * LOG2E / cap)) + 1)
+    return s
+
+
+@triton.jit
+def cap_derivative(capped_s, cap):
+    return 1 - capped_s * capped_s * (1 / (cap * cap))
+
+
+@triton.jit
+def through_cap(ds, capped_s, cap):
+    """From the gradient of capped products to that of the products. `cap` may be None."""
+    if cap is not None:
+        ds = ds * cap_derivative(capped_s, cap)
+    return ds
+
+
+@triton.jit
 def online_softmax(s, row_max, row_sum, scale_log2):
     """One tile of the running softmax, in base 2: the logits are `s * unit`, with a positive `scale_log2` for each row.
 

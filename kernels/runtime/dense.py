@@ -32,6 +32,10 @@ def is_short(request: Request) -> bool:
 
 def dense(request: Request) -> Tensor:
     q, k = request.q, request.k
+    if request.softcap is not None:
+        out, lse = empty_output(q, request.v)
+        dispatch.forward(request.whole(), out, lse)
+        return out
     mask, causal = request.mask.for_sdpa(q, k)
     grouped = q.shape[1] != k.shape[1]
     return private.sdpa(q, k, request.v, mask, 0.0, causal, scale=request.scale, enable_gqa=grouped)

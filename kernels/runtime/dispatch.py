@@ -86,7 +86,7 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
 def plan(request: Request) -> Plan:
     method, q, settings = method_of(request.settings), request.q, request.settings
     variant = (method.name, q.dtype, q.shape[3], request.v.shape[3], settings.block_size)
-    stages = (request.target is None, request.carries, settings.precision)
+    stages = (request.target is None, request.carries, settings.precision, request.softcap is None)
     return _planned(
         q,
         (*variant, request.mask.kind, bool(settings.protect), bool(request.hints.grid), *stages),
@@ -117,7 +117,7 @@ def solve(request: Request, out: Tensor, lse: Tensor) -> tuple[Plan, Name]:
 def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tensor], gradients: list[Tensor]) -> Tensor:
     return _planned(
         problem.q,
-        ("summary_gradients", problem.q.dtype, problem.head_sizes, problem.block_size),
+        ("summary_gradients", problem.q.dtype, problem.head_sizes, problem.block_size, problem.softcap is None),
         lambda planner: self_test.check_summary_gradients(planner, problem),
         lambda planner: planner.add_summary_gradients(problem, clusters, rows, gradients),
     )
@@ -147,7 +147,7 @@ def _variant(problem: Problem) -> tuple[Hashable, ...]:
         part is None
         for part in (problem.summaries, problem.slope, problem.active, problem.shares, problem.narrow_blocks)
     )
-    return problem.q.dtype, *sizes, problem.precision, *parts, problem.mask.kind
+    return problem.q.dtype, *sizes, problem.precision, *parts, problem.mask.kind, problem.softcap is None
 
 
 def _planned(

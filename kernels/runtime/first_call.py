@@ -24,7 +24,7 @@ def prepare(job: str, request: Request, function: Callable[[], Any]) -> None:
     q, settings = request.q, request.settings
     sizes = (q.shape[3], request.v.shape[3], settings.block_size)
     stages = (settings.preset, settings.precision, request.target is None, request.carries, request.carried is None)
-    kind = (job, q.device, q.dtype, *sizes, *stages, request.mask.kind, request.hints.grid)
+    kind = (job, q.device, q.dtype, *sizes, *stages, request.mask.kind, request.hints.grid, request.softcap is None)
     if kind in prepared or dispatch.forced or dispatch.fastest(q) == "plain" or not private.has_thread_modes():
         return
     if not q.is_cuda or torch.cuda.is_current_stream_capturing():

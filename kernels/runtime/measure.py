@@ -8,8 +8,9 @@ from torch import Tensor
 
 from .. import private
 from ..planning.segments import find_segments
-from ..primitives.reference import spread_out
+from ..primitives.reference import spread_out, weighted_values, widened
 from ..spec.masks import HIDING_BIAS, Mask
+from ..spec.modifiers import capped
 from ..spec.pattern import FULL, PARTIAL, SKIP, SUMMARY, for_heads, per_block
 from ..spec.planning import FLOOR, PROBES
 from ..spec.problem import Problem
@@ -73,6 +74,9 @@ def sampled_error(request: Request, out: Tensor) -> Tensor:
     queries, got = (x.take_along_dim(rows, 2) for x in (request.q, out))
 
     def attend(v: Tensor) -> Tensor:
+        if request.softcap is not None:
+            logits = widened(queries) @ for_heads(widened(request.k), heads).mT * request.scale
+            return weighted_values(capped(logits, request.softcap) + bias, for_heads(widened(v), heads))[0]
         added = bias.to(out.dtype) if is_masked else None
         return private.sdpa(queries, request.k, v, added, scale=request.scale, enable_gqa=True)
 

@@ -39,7 +39,8 @@ def call(function: Callable[[], Tensors], request: Request, others: Mapping[str,
     given |= {**vars(request.mask), **carried, **others}
     hints = request.hints._replace(strictness=1.0)
     options = (backend, q.device, _without_target(settings), request.scale, request.mask.causal, hints, request.carries)
-    return run(function, options, {name: x for name, x in given.items() if isinstance(x, Tensor)})
+    inputs = {name: x for name, x in given.items() if isinstance(x, Tensor)}
+    return run(function, (*options, request.softcap), inputs)
 
 
 @functools.lru_cache(maxsize=MOST_SIGNATURES)

@@ -15,6 +15,7 @@ from ..spec.problem import Problem
 from ..spec.summaries import Clusters
 
 TOKENS = 656
+SOFTCAP = 2.0  # low enough to bend these logits
 
 
 def check_forward(backend: Backend, like: Problem) -> None:
@@ -74,7 +75,7 @@ def _problem(like: Problem) -> Problem:
     blocks = states.expand(shape).masked_fill(dropped, SUMMARY if like.summaries else SKIP)
     order = None if like.q_order is None else torch.randperm(TOKENS, generator=generator).int()[None, None]
     problem = Problem(q, k, v, q.shape[3] ** -0.5, mask, blocks, like.block_size, order, precision=like.precision)
-    problem.deterministic = like.deterministic
+    problem.deterministic, problem.softcap = like.deterministic, like.softcap and SOFTCAP
     if like.summaries:
         problem.summaries = REFERENCE.summarise(problem, None, None, None if like.slope is None else Sloped()).summaries
     if like.narrow_blocks is not None:  # a PARTIAL block is half stood for

@@ -72,9 +72,8 @@ def _add_exact_rows(problem: Problem, slots: Tensor, rows: list[Tensor], gradien
     states = mask.block_states(slots.shape[2], seqlen_k, block_size, slots.device)
     blocks = (states * per_block(is_used, block_size[0], 2, torch.any)[..., None]).contiguous()
     q, out, d_out, lse, d_lse = (to_slots(x, slots) for x in (problem.q, *rows))
-    dense = Problem(
-        q, problem.k, problem.v, problem.scale, mask, blocks, block_size, deterministic=problem.deterministic
-    )
+    dense = Problem(q, problem.k, problem.v, problem.scale, mask, blocks, block_size, softcap=problem.softcap)
+    dense.deterministic = problem.deterministic
     dq, dk, dv = dispatch.backward(dense, out, d_out, lse.where(is_used, -torch.inf), d_lse)
     index = slots.clamp(min=0).long()[..., None].expand_as(dq)  # an unused entry adds zeros
     gradients[0].scatter_add_(2, index, dq.to(gradients[0].dtype))

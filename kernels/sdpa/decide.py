@@ -1,5 +1,6 @@
 """Why an attention call stays dense. The same rules serve graphs, on fake tensors, and eager calls."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from ..methods import method_of
 from ..spec import reasons
 from ..spec.lengths import Size, least, why_short
 from ..spec.limits import DTYPES
+from ..spec.modifiers import Modifiers
 from ..spec.reasons import Reason
 from ..spec.settings import MAX_HEAD_SIZE, MAX_TOKENS, Settings
 from ..spec.shapes import cached_for_plain_sizes, same
@@ -41,6 +43,11 @@ def settings_text(settings: Settings, trains: bool) -> str:
     """Returns what the op is told."""
     method = method_of(settings)
     return (method.for_training(settings) if trains else settings).encode()
+
+
+def for_modifiers(settings: Settings, modifiers: Modifiers) -> Settings:
+    """Sinks read the log-sum-exp, so a dense step must give one, and its error counts."""
+    return settings if modifiers.sinks is None else dataclasses.replace(settings, with_lse=True, reads_lse=True)
 
 
 def varies_by_row(mask: Tensor) -> bool:

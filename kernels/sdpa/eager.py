@@ -1,6 +1,7 @@
 """The one way in for attention that no pass has seen: `sc.attention`, `enable` and the hosts all call `try_sparse`."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,27 +12,36 @@ from .. import private
 from ..methods import method_of, parse
 from ..runtime import context, records
 from ..spec import reasons
+from ..spec.modifiers import UNMODIFIED, Modifiers
 from ..spec.reasons import Reason
 from ..spec.settings import Settings
 from ..spec.shapes import cached_for_plain_sizes, concrete, device_type
 from . import sharded
 from .arguments import Attention
-from .decide import reason_to_stay_dense, settings_text, varies_by_row
+from .decide import for_modifiers, reason_to_stay_dense, settings_text, varies_by_row
 from .lower import sparse_attention
 
 
 def try_sparse(
-    call: Attention, settings: Settings, module: str = "", grid: Sequence[int] = (), barred: Reason | None = None
+    call: Attention,
+    settings: Settings,
+    module: str = "",
+    grid: Sequence[int] = (),
+    barred: Reason | None = None,
+    modifiers: Modifiers = UNMODIFIED,
 ) -> Tensor | None:
     """Returns the sparse result, or records the reason and returns None, so that the caller runs its dense kernel.
 
     `barred` is a reason that the caller already has.
     """
+    if modifiers.are_used and sharded.is_sharded(call.query):
+        barred = barred or reasons.UnknownFeature("a softcap or sinks, on DTensors")
     if stays_dense(reason_now(call, settings, grid) or barred, call.query, module, settings.trained):
         return None
     q, k, v = call.query, call.key, call.value
-    run = sharded.sharded_attention if sharded.is_sharded(q) else sparse_attention
-    text, dtype = settings_text(settings, trains(q, k, v)), after_autocast(q)
+    run = functools.partial(sparse_attention, modifiers=modifiers)
+    run = sharded.sharded_attention if sharded.is_sharded(q) else run  # type: ignore[assignment]
+    text, dtype = settings_text(for_modifiers(settings, modifiers), trains(q, k, v)), after_autocast(q)
     return run(q, k, v, call.attn_mask, None, call.scale, call.is_causal, dtype, text, list(grid) or None, module)
 
 

@@ -29,7 +29,7 @@ _TORCHS_NAMES = {"query": "q", "key": "k", "value": "v", "is_causal": "causal", 
 _TORCHS_NAMES |= {f"cu_seq_{x}": f"cu_seqlens_{x}" for x in "qk"} | {f"max_{x}": f"max_seqlen_{x}" for x in "qk"}
 _TUNING = ("num_splits", "pack_gqa", "sm_margin", "scheduler_metadata", "backend", "return_lse")
 _IMPLIED = ("enable_gqa", "rotary_interleaved", "is_rotary_interleaved")  # by the shapes, or by refused arguments
-_FEATURES = {"dropout_p": "dropout", "softcap": "a softcap", "alibi_slopes": "ALiBi, an additive bias"}
+_FEATURES = {"dropout_p": "dropout", "alibi_slopes": "ALiBi, an additive bias"}
 _FEATURES |= dict.fromkeys(("block_table", "page_table"), "a paged cache")
 _REMAINDER = dataclasses.replace(parse({"keep": 1.0, "min_tokens": 0}), auxiliary=True)
 
@@ -51,6 +51,7 @@ class Flash:
     max_seqlen_q: Any = None
     max_seqlen_k: Any = None
     deterministic: bool = False
+    softcap: float = 0.0  # 0 for none
     others: tuple[str, ...] = ()  # the arguments in use that we have no meaning for
 
     @staticmethod
@@ -98,6 +99,11 @@ class Flash:
         guesses = [count - 1, count // 2] if count % 2 else [count - 1]
         return next((x for x in guesses if all(guard_or_false(n == x * most) for n, most in sizes)), None)
 
+    def attend(self, *tensors: Any, text: str, module: str, is_causal: bool = False) -> tuple[Tensor, Tensor]:
+        """Runs our op on q, k, v and the three parts of a mask, with this call's scale and softcap."""
+        softcap = self.softcap if self.softcap > 0 else None
+        return ops.attention(*tensors, self.softmax_scale, is_causal, text, None, module, None, softcap)[:2]
+
     def as_sdpa(self) -> Attention:
         """Returns the tensors as the op that may go sparse gets them."""
         tensors = [self.q, self.k, self.v]
@@ -130,7 +136,7 @@ def sparse_flash(call: Flash, settings: Settings, with_lse: bool, module: str = 
     settings = dataclasses.replace(settings, deterministic=True) if call.deterministic else settings
     text = decide.settings_text(settings, trains(q, k, v))
     if is_plain:
-        out, lse = ops.attention(q, k, v, None, None, None, call.softmax_scale, is_causal, text, None, module)[:2]
+        out, lse = call.attend(q, k, v, None, None, None, is_causal=is_causal, text=text, module=module)
     elif call.samples:
         out, lse = _by_sample(call, heads_first, text, module)
     else:
@@ -178,7 +184,7 @@ def _within(call: Flash, first: Tensor, last: Tensor, text: str, module: str) ->
     q, k, v = ((x if x.dim() == 4 else x[None]).transpose(1, 2) for x in (call.q, call.k, call.v))
     labels, bounds = torch.arange(k.shape[2], device=k.device), torch.stack([first, last], 1)
     rules = labels[None, None, None], bounds[None, None]
-    return ops.attention(q, k, v, None, *rules, call.softmax_scale, False, text, None, module)[:2]
+    return call.attend(q, k, v, None, *rules, text=text, module=module)
 
 
 def _by_sample(call: Flash, batch: Attention, text: str, module: str) -> tuple[Tensor, Tensor]:
@@ -189,7 +195,7 @@ def _by_sample(call: Flash, batch: Attention, text: str, module: str) -> tuple[T
 
     def attend(first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
         real = ((column >= first) & (column <= last))[:, None, None]
-        return ops.attention(q, k, v, real, None, None, call.softmax_scale, False, text, None, module)[:2]
+        return call.attend(q, k, v, real, None, None, text=text, module=module)
 
     if same(call.cu_seqlens_k.shape[0], 2):  # flash-attn leaves the rows outside its one sequence unwritten
         return attend(call.cu_seqlens_k[0], call.cu_seqlens_k[1] - 1)

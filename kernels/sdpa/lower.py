@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..spec.modifiers import UNMODIFIED, Modifiers, with_sinks
 from ..spec.shapes import same, with_rank
 
 
-def sparse_attention(*arguments: Any, **keywords: Any) -> Tensor:
-    """Returns the output of `attention_and_lse`."""
-    return attention_and_lse(*arguments, **keywords)[0]
+def sparse_attention(*arguments: Any, modifiers: Modifiers = UNMODIFIED, **keywords: Any) -> Tensor:
+    """Returns the output of `attention_and_lse`, under the modifiers. The settings' text must be made for them."""
+    out, lse = attention_and_lse(*arguments, **keywords, softcap=modifiers.softcap)
+    return out if modifiers.sinks is None else with_sinks(out, lse, modifiers.sinks, mask=arguments[3])
 
 
 def attention_and_lse(
@@ -27,12 +29,14 @@ def attention_and_lse(
     settings: str,
     grid: Sequence[Any] | None = None,
     module: str = "",
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Takes any number of batch dimensions, broadcast as SDPA would, and fewer heads in `key` and `value`."""
     labels, bounds = rules or (None, None)
+    constants = scale, is_causal, settings, grid, module, None, softcap
     if _is_as_the_op_takes(query, key, value, dtype):
         mask = None if mask is None else with_rank(mask, 4)
-        return ops.attention(query, key, value, mask, labels, bounds, scale, is_causal, settings, grid, module)[:2]
+        return ops.attention(query, key, value, mask, labels, bounds, *constants)[:2]
     rank = max(x.dim() for x in (query, key, value))
     q, k, v = (with_rank(x if x.dtype == dtype else x.to(dtype), max(rank, 4)) for x in (query, key, value))
     batch = torch.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
@@ -43,7 +47,7 @@ def attention_and_lse(
         mask = with_rank(mask, max(rank, 4))
         if rank > 4:
             mask = _four_dimensional(mask, batch, mask.shape[-3])
-    out, lse = ops.attention(q, k, v, mask, labels, bounds, scale, is_causal, settings, grid, module)[:2]
+    out, lse = ops.attention(q, k, v, mask, labels, bounds, *constants)[:2]
     if rank > 4:
         return out.unflatten(0, batch), lse.unflatten(0, batch)
     for _ in range(4 - rank):

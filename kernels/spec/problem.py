@@ -31,6 +31,7 @@ class Problem:
     summaries: Summaries | None = None
     precision: Precision = NATIVE
     deterministic: bool = False  # whether the gradients must repeat bit for bit
+    softcap: float | None = None  # on the scaled products, before the mask. A summary's log weight is added after it
 
     # For the forward kernels
     active: Tensor | None = None  # bool (batch, heads): the results of the other heads are left as they are
@@ -48,6 +49,11 @@ class Problem:
         """What the kernels call HEAD_DIM and VALUE_DIM, and then each padded."""
         dim, value_dim = self.q.shape[3], self.v.shape[3]
         return dim, value_dim, padded(dim), padded(value_dim)
+
+    @property
+    def product_cap(self) -> float | None:
+        """The softcap in the units of the unscaled products, as the kernels take it."""
+        return None if self.softcap is None else self.softcap / self.scale
 
     @property
     def is_narrow(self) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .masks import Mask
 from .pattern import NARROW, WIDE_BLOCKS, cdiv, to_slots
 from .planning import Summarised
-from .precision import PRECISIONS
+from .precision import NATIVE, PRECISIONS
 from .problem import Problem
 from .settings import Grid, Settings
 
@@ -71,6 +71,7 @@ class Request:
     carries: bool = False  # whether a later denoising step will get what the plan leaves
     carried: Any = None  # what an earlier one left: the method's own named tuple of tensors
     target: Tensor | None = None  # one fp32 number: the error that this call aims for
+    softcap: float | None = None
 
     @property
     def valid_queries(self) -> Tensor | None:
@@ -93,11 +94,14 @@ class Request:
     def problem(self, blocks: Tensor | None) -> Problem:
         """Returns the problem in the tokens' own order. `blocks` may be broadcast, or left to be set."""
         block_size, precision = self.settings.block_size, PRECISIONS[self.settings.precision]
+        if self.softcap is not None:  # 8 bits need centred keys, which would move the cap
+            precision = NATIVE
         rows = cdiv(self.q.shape[2], block_size[0])
         if blocks is not None and blocks.shape[:3] != (*self.q.shape[:2], rows) and blocks.shape[2] <= rows:
             blocks = blocks.expand(*self.q.shape[:2], rows, -1)
         pattern: Any = None if blocks is None else blocks.contiguous()
-        return Problem(self.q, self.k, self.v, self.scale, self.mask, pattern, block_size, precision=precision)
+        tensors = self.q, self.k, self.v
+        return Problem(*tensors, self.scale, self.mask, pattern, block_size, precision=precision, softcap=self.softcap)
 
     def whole(self) -> Problem:
         """Returns dense attention as a problem."""

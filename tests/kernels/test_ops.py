@@ -55,9 +55,9 @@ def test_schemas_only_grow():
     assert_expected_inline(
         "\n".join(str(getattr(torch.ops.sparse_attn, name).default._schema) for name in names),
         """\
-sparse_attn::attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid=None, str module="", Tensor? prior=None) -> (Tensor, Tensor, Tensor, Tensor)
+sparse_attn::attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid=None, str module="", Tensor? prior=None, float? softcap=None) -> (Tensor, Tensor, Tensor, Tensor)
 sparse_attn::block_sparse_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor index, Tensor? counts, float? scale, bool is_causal, str settings) -> (Tensor, Tensor, Tensor)
-sparse_attn::attention_backward(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid, Tensor blocks, Tensor? orders, Tensor out, Tensor d_out, Tensor lse, Tensor d_lse) -> (Tensor, Tensor, Tensor)
+sparse_attn::attention_backward(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? labels, Tensor? bounds, float? scale, bool is_causal, str settings, SymInt[]? grid, Tensor blocks, Tensor? orders, Tensor out, Tensor d_out, Tensor lse, Tensor d_lse, float? softcap=None) -> (Tensor, Tensor, Tensor)
 sparse_attn::token_scores(Tensor visual, Tensor text, Tensor kept, float scale) -> Tensor""",
     )
 

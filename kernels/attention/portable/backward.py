@@ -10,11 +10,13 @@ from ...primitives.tiles import (
     LOG2E,
     address,
     apply_mask,
+    capped,
     load_rows,
     mask_arguments,
     place,
     store_rows,
     strided,
+    through_cap,
 )
 from ...spec.pattern import cdiv, padded
 from ...spec.problem import Problem
@@ -60,7 +62,7 @@ def load_statistics(stats, b, h, rows):
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k"])
 def sparse_attn_backward_dq(
-    q, d_out, stats, k, v, mask, narrow_blocks, lists, dq, scale, heads, group, seqlen_q, seqlen_k,
+    q, d_out, stats, k, v, mask, narrow_blocks, lists, dq, scale, cap, heads, group, seqlen_q, seqlen_k,
     HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ):  # fmt: skip
@@ -81,19 +83,20 @@ def sparse_attn_backward_dq(
             valid = None if kind == FULL else columns < seqlen_k
             keys = load_rows(k, b, h // group, columns, valid, dims, HEAD_DIM)
             values = load_rows(v, b, h // group, columns, valid, value_dims, VALUE_DIM)
-            s = tl.dot(queries, keys.T)
+            unmasked = capped(tl.dot(queries, keys.T), cap)
+            s = unmasked
             if kind == PARTIAL:
                 visible = kept_keys(narrow_blocks, mask, b, h, tile * HELD, columns, seqlen_k)[None, :]
                 s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], seqlen_q, seqlen_k, scale, visible)
             ds = tl.exp2(s * (scale * LOG2E) - log_sum[:, None]) * (tl.dot(d_rows, values.T) - delta[:, None])
-            acc = tl.dot(ds.to(keys.dtype), keys, acc)
+            acc = tl.dot(through_cap(ds, unmasked, cap).to(keys.dtype), keys, acc)
     store_rows(dq, b, h, rows, rows < seqlen_q, dims, HEAD_DIM, acc * scale)
 
 
 @Kernel
 @triton.jit(do_not_specialize=["key_heads", "group", "seqlen_q", "seqlen_k"])
 def sparse_attn_backward_dkv(
-    q, d_out, stats, k, v, mask, narrow_blocks, lists, dk, dv, scale, key_heads, group, seqlen_q, seqlen_k,
+    q, d_out, stats, k, v, mask, narrow_blocks, lists, dk, dv, scale, cap, key_heads, group, seqlen_q, seqlen_k,
     HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ):  # fmt: skip
@@ -117,14 +120,15 @@ def sparse_attn_backward_dkv(
             queries = load_rows(q, b, h, rows, rows < seqlen_q, dims, HEAD_DIM)
             d_rows = load_rows(d_out, b, h, rows, rows < seqlen_q, value_dims, VALUE_DIM)
             log_sum, delta = load_statistics(stats, b, h, rows)
-            s = tl.dot(keys, queries.T)
+            unmasked = capped(tl.dot(keys, queries.T), cap)
+            s = unmasked
             if kind == PARTIAL:
                 visible = kept_keys(narrow_blocks, mask, b, h, first_row, columns, seqlen_k)[:, None]
                 s = apply_mask(s, mask, b, h, rows[None, :], columns[:, None], seqlen_q, seqlen_k, scale, visible)
             p = tl.exp2(s * (scale * LOG2E) - log_sum[None, :])
             d_values = tl.dot(p.to(d_rows.dtype), d_rows, d_values)
             ds = p * (tl.dot(values, d_rows.T) - delta[None, :])
-            d_keys = tl.dot(ds.to(queries.dtype), queries, d_keys)
+            d_keys = tl.dot(through_cap(ds, unmasked, cap).to(queries.dtype), queries, d_keys)
     store_rows(dk, b, key_head, columns, columns < seqlen_k, dims, HEAD_DIM, d_keys * scale)
     store_rows(dv, b, key_head, columns, columns < seqlen_k, value_dims, VALUE_DIM, d_values)
 
@@ -151,11 +155,12 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
     dq, dk, dv = (torch.empty_like(x) for x in (problem.q, problem.k, problem.v))
     tensors = map(strided, (problem.q, d_out, stats, problem.k, problem.v))
     inputs = (*tensors, mask_arguments(problem.mask), strided(problem.narrow_blocks))
+    factors = problem.scale, problem.product_cap
     shape = (problem.group, seqlen_q, seqlen_k, *sizes, *problem.block_size)
     sparse_attn_backward_dq[batch * heads * cdiv(seqlen_q, settings["HELD"])](
-        *inputs, build_lists(problem.blocks), strided(dq), problem.scale, heads, *shape, **settings
+        *inputs, build_lists(problem.blocks), strided(dq), *factors, heads, *shape, **settings
     )
     sparse_attn_backward_dkv[batch * key_heads * cdiv(seqlen_k, settings["HELD"])](
-        *inputs, inverted_lists(problem), strided(dk), strided(dv), problem.scale, key_heads, *shape, **settings
+        *inputs, inverted_lists(problem), strided(dk), strided(dv), *factors, key_heads, *shape, **settings
     )
     return [dq, dk, dv]

@@ -15,6 +15,7 @@ from ...primitives.tiles import (
     add_biases,
     address,
     apply_mask,
+    capped,
     load_rows,
     mask_arguments,
     online_softmax,
@@ -111,8 +112,8 @@ def _add_slope(
 
 @triton.jit
 def _attend(
-    tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, heads, group, seqlen_q,
-    seqlen_k, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
+    tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, cap, heads, group,
+    seqlen_q, seqlen_k, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
     VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr,
     TILE_K: tl.constexpr, FROZEN: tl.constexpr,
 ):  # fmt: skip
@@ -150,7 +151,7 @@ def _attend(
             k = load_rows(source.k, b, key_head, columns, valid, dims, HEAD_DIM)
             scale_log2 = tl.full([TILE_Q], LOG2E, tl.float32) * scale
             if int8 is None:
-                s = tl.dot(queries, k.T)
+                s = capped(tl.dot(queries, k.T), cap)
             else:
                 s = _int8_mma(queries, k, RAISED and kind == FULL)
                 q_scales = tl.where(
@@ -198,8 +199,8 @@ def _attend(
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k", "rows_to_check"])
 def sparse_attn_forward(
-    q, q_order, keys, summaries, slope, int8, ranges, mask, lists, active, results, scale, heads, group, seqlen_q,
-    seqlen_k, rows_to_check, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
+    q, q_order, keys, summaries, slope, int8, ranges, mask, lists, active, results, scale, cap, heads, group,
+    seqlen_q, seqlen_k, rows_to_check, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
     VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr,
     TILE_K: tl.constexpr, FROZEN: tl.constexpr,
 ):  # fmt: skip
@@ -207,9 +208,9 @@ def sparse_attn_forward(
         tile, b, h = place(tl.cdiv(seqlen_q, TILE_Q), heads)
         if active is None or tl.load(active + b * heads + h) != 0:
             _attend(
-                tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, heads, group,
-                seqlen_q, seqlen_k, HEAD_DIM, VALUE_DIM, HEAD_DIM_PADDED, VALUE_DIM_PADDED, BLOCK_Q, BLOCK_K, TILE_Q,
-                TILE_K, FROZEN,
+                tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, cap, heads,
+                group, seqlen_q, seqlen_k, HEAD_DIM, VALUE_DIM, HEAD_DIM_PADDED, VALUE_DIM_PADDED, BLOCK_Q, BLOCK_K,
+                TILE_Q, TILE_K, FROZEN,
             )  # fmt: skip
     else:
         rows = tl.program_id(0).to(tl.int64) + tl.arange(0, REDO_ROWS) * tl.num_programs(0)
@@ -219,8 +220,9 @@ def sparse_attn_forward(
                 if tl.load(redo_flag(lists, row)) != 0:
                     _attend(
                         row % tl.cdiv(seqlen_q, BLOCK_Q), head // heads, head % heads, q, q_order, keys, summaries,
-                        slope, int8, ranges, mask, lists, results, scale, heads, group, seqlen_q, seqlen_k, HEAD_DIM,
-                        VALUE_DIM, HEAD_DIM_PADDED, VALUE_DIM_PADDED, BLOCK_Q, BLOCK_K, BLOCK_Q, TILE_K, False,
+                        slope, int8, ranges, mask, lists, results, scale, cap, heads, group, seqlen_q, seqlen_k,
+                        HEAD_DIM, VALUE_DIM, HEAD_DIM_PADDED, VALUE_DIM_PADDED, BLOCK_Q, BLOCK_K, BLOCK_Q, TILE_K,
+                        False,
                     )  # fmt: skip
 
 
@@ -263,7 +265,8 @@ def launch(problem: Problem, prepared: Prepared, lists: Lists, out: Tensor, lse:
     sparse_attn_forward[cdiv(programs, REDO_ROWS.value) if redo else programs](
         strided(problem.q), strided(problem.q_order), *key_arguments(prepared), strided(problem.slope), prepared.int8,
         prepared.ranges, mask_arguments(problem.mask), lists, None if redo else problem.active,
-        result_arguments(problem, out, lse), problem.scale, heads, problem.group, problem.query_slots,
-        problem.k.shape[2], programs if redo else None, *problem.head_sizes, *problem.block_size, **settings,
+        result_arguments(problem, out, lse), problem.scale, problem.product_cap, heads, problem.group,
+        problem.query_slots, problem.k.shape[2], programs if redo else None, *problem.head_sizes, *problem.block_size,
+        **settings,
     )  # fmt: skip
     return settings["FROZEN"]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...primitives.reference import exp_, weighted_values
 from ...private import cpu_flash_attention
+from ...spec.modifiers import cap_derivative, capped
 from ...spec.pattern import FULL, NARROW, PARTIAL, SUMMARY, cdiv, to_tokens
 from ...spec.problem import Problem
 from ...spec.summaries import cluster_count, clusters_of, summary_stride
@@ -90,6 +91,7 @@ def _row_groups(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_R
         entries += (head // problem.group * per_head)[:, None]
         k, v = (x.index_select(0, entries.flatten()).view(len(rows), -1, x.shape[2]) for x in (keys, values))
         logits = q.new_zeros(len(rows), 1, k.shape[1]) if fused else rounded_q[rows] * problem.scale @ k.mT
+        logits = capped(logits, problem.softcap)
         if centre is not None:
             logits += q[rows] * problem.scale @ centre[head // problem.group, :, None]
 
@@ -146,7 +148,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     targets = [out, lse[..., None], *([] if problem.shares is None else [problem.shares[..., None]])]
     results = [x.new_empty(problem.blocks.shape[:3].numel(), problem.block_size[0], x.shape[3]) for x in targets]
     mask, is_plain = problem.mask, q.is_cpu and not problem.precision.quantizes and q.shape[3] == out.shape[3]
-    fused = is_plain and not mask.depends_on_query and mask.floor is None
+    fused = is_plain and not mask.depends_on_query and mask.floor is None and problem.softcap is None
     softmax = functools.partial(_fused_softmax, scale=problem.scale) if fused else _softmax
     for part in _row_groups(problem, q, fused):
         for result, rows in zip(
@@ -172,6 +174,8 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
     for part in _row_groups(problem, problem.q):
         p = exp_(part.logits.sub_(lses[part.rows]))
         ds = (d_rows[part.rows] @ part.v.mT).sub_(deltas[part.rows]).mul_(p).mul_(problem.scale)
+        if problem.softcap is not None:
+            ds *= cap_derivative(capped(part.q @ part.k.mT * problem.scale, problem.softcap), problem.softcap)
         dq.flatten(0, 2)[part.rows] = ds @ part.k
         for table, update in ((dk, ds.mT @ part.q), (dv, p.mT @ d_rows[part.rows])):
             table.flatten(0, 2).index_add_(0, part.entries.flatten(), update.view(-1, block_k, update.shape[2]))

@@ -15,6 +15,7 @@ from ...primitives.tiles import (
     NO_MAXIMUM,
     address,
     apply_mask,
+    capped,
     load_rows,
     mask_arguments,
     online_softmax,
@@ -74,8 +75,8 @@ def folded(x, probes, FOLD: tl.constexpr):
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k", "capacity", "shards"])
 def sparse_attn_exact_rows(
-    q, q_order, k, v, int8, mask, probes, exact_rows, value_means, value_norms, parts, block_sums, scale, heads, group,
-    seqlen_q, seqlen_k, capacity, shards, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    q, q_order, k, v, int8, mask, probes, exact_rows, value_means, value_norms, parts, block_sums, scale, cap, heads,
+    group, seqlen_q, seqlen_k, capacity, shards, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
     KEYS: tl.constexpr, FOLD: tl.constexpr,
 ):  # fmt: skip
@@ -112,7 +113,7 @@ def sparse_attn_exact_rows(
             columns = tile * KEYS + tl.arange(0, KEYS)
             keys = load_rows(k, b, key_head, columns, columns < seqlen_k, dims, HEAD_DIM)
             if int8 is None:
-                s = tl.dot(queries, keys.T)
+                s = capped(tl.dot(queries, keys.T), cap)
             else:
                 k_scale = tl.load(address(int8.key_scales, b, key_head, tl.cast(tile * KEYS // BLOCK_K, tl.int32)))
                 s = tl.dot(queries, keys.T, out_dtype=tl.int32).to(tl.float32) * (q_scales * k_scale)[:, None]
@@ -199,8 +200,8 @@ def attend_rows(
     settings = launch_settings(problem, min(block, planning.RECORD) if block_sums or rounded else None)
     sparse_attn_exact_rows[batch * heads * cdiv(count, settings["ROWS"]) * shards](
         *map(strided, (problem.q, problem.q_order, k, problem.v)), int8, mask_arguments(problem.mask), probes,
-        exact_rows, summarised.clusters.value_means, summarised.value_norms, parts, block_sums, problem.scale, heads,
-        problem.group, seqlen_q, seqlen_k, capacity, shards, *sizes, block, FOLD=planning.fold(block, sizes[3]),
-        **settings,
+        exact_rows, summarised.clusters.value_means, summarised.value_norms, parts, block_sums, problem.scale,
+        problem.product_cap, heads, problem.group, seqlen_q, seqlen_k, capacity, shards, *sizes, block,
+        FOLD=planning.fold(block, sizes[3]), **settings,
     )  # fmt: skip
     return parts

@@ -21,7 +21,17 @@ from ...primitives.clusters import (
     summary_stride,
 )
 from ...primitives.launch import Kernel
-from ...primitives.tiles import LOG2E, load_rows, place, scratch_type, store_rows, strided
+from ...primitives.tiles import (
+    LOG2E,
+    cap_derivative,
+    capped,
+    load_rows,
+    place,
+    scratch_type,
+    store_rows,
+    strided,
+    through_cap,
+)
 from ...spec.pattern import cdiv
 from ...spec.problem import Problem
 from ...spec.summaries import Clusters
@@ -47,7 +57,7 @@ def _add_rows(x, b, h, tokens, valid, dims, HEAD_DIM: tl.constexpr, rows):
 @Kernel
 @triton.jit(do_not_specialize=["heads", "seqlen_q", "columns"])
 def sparse_attn_summaries_dq(
-    q, d_out, stats, summaries, lists, dq, shares, scale, heads, seqlen_q, columns, HEAD_DIM: tl.constexpr,
+    q, d_out, stats, summaries, lists, dq, shares, scale, cap, heads, seqlen_q, columns, HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr,
     HELD: tl.constexpr, STREAMED: tl.constexpr,
 ):  # fmt: skip
@@ -72,8 +82,9 @@ def sparse_attn_summaries_dq(
             load_table(summaries.v, first + column, value_dims, VALUE_DIM),
         )
         bias = tl.load(lists.biases + row * summary_stride(columns) + column).to(tl.float32)
-        p = tl.exp2(tl.dot(queries, keys.T) * (scale * LOG2E) + bias[None, :] - log_sum[:, None])
-        acc = tl.dot((p * (tl.dot(d_rows, values.T) - delta[:, None])).to(keys.dtype), keys, acc)
+        s = capped(tl.dot(queries, keys.T), cap)
+        p = tl.exp2(s * (scale * LOG2E) + bias[None, :] - log_sum[:, None])
+        acc = tl.dot(through_cap(p * (tl.dot(d_rows, values.T) - delta[:, None]), s, cap).to(keys.dtype), keys, acc)
         share += tl.sum(p, 1)
     _add_rows(dq, b, h, rows, rows < seqlen_q, dims, HEAD_DIM, acc * scale)
     tl.store(shares + (b * heads + h) * seqlen_q + rows, share, mask=rows < seqlen_q)
@@ -82,7 +93,7 @@ def sparse_attn_summaries_dq(
 @Kernel
 @triton.jit(do_not_specialize=["heads", "seqlen_q", "columns"])
 def sparse_attn_summaries_dkv(
-    q, d_out, stats, summaries, lists, gradients, scale, heads, seqlen_q, columns, HEAD_DIM: tl.constexpr,
+    q, d_out, stats, summaries, lists, gradients, scale, cap, heads, seqlen_q, columns, HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr,
     HELD: tl.constexpr, STREAMED: tl.constexpr,
 ):  # fmt: skip
@@ -100,10 +111,12 @@ def sparse_attn_summaries_dkv(
         d_rows = load_rows(d_out, b, h, rows, rows < seqlen_q, value_dims, VALUE_DIM)
         log_sum, delta = load_statistics(stats, b, h, rows)
         bias = tl.load(lists.biases + row * stride + column).to(tl.float32)
-        p = tl.exp2(tl.dot(keys, queries.T) * (scale * LOG2E) + bias[:, None] - log_sum[None, :])
+        s = capped(tl.dot(keys, queries.T), cap)
+        p = tl.exp2(s * (scale * LOG2E) + bias[:, None] - log_sum[None, :])
         d_values = tl.dot(p.to(d_rows.dtype), d_rows, d_values)
         ds = (p * (tl.dot(values, d_rows.T) - delta[None, :])).to(queries.dtype)
-        d_keys, d_weights = tl.dot(ds, queries, d_keys), d_weights + tl.sum(ds.to(tl.float32), 1)
+        d_keys = tl.dot(through_cap(ds, s, cap).to(queries.dtype), queries, d_keys)
+        d_weights += tl.sum(ds.to(tl.float32), 1)
     tl.store(gradients.k + own[:, None] * HEAD_DIM + dims[None, :], d_keys * scale, mask=dims[None, :] < HEAD_DIM)
     tl.store(
         gradients.v + own[:, None] * VALUE_DIM + value_dims[None, :], d_values, mask=value_dims[None, :] < VALUE_DIM
@@ -133,8 +146,8 @@ def _centred(x, clusters, key_head, dims, HEAD_DIM: tl.constexpr):
 @Kernel
 @triton.jit(do_not_specialize=["key_heads", "group", "seqlen_q", "seqlen_k"])
 def sparse_attn_summarise_backward(
-    k, v, clusters, summaries, gradients, dk, dv, scale, key_heads, group, seqlen_q, seqlen_k, HEAD_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, TYPE: tl.constexpr,
+    k, v, clusters, summaries, gradients, dk, dv, scale, cap, key_heads, group, seqlen_q, seqlen_k,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, TYPE: tl.constexpr,
 ):  # fmt: skip
     """`sparse_attn_summarise` in reverse. `reference/gradients.py` derives it."""
     span, b, h = place(tl.cdiv(seqlen_k, SPAN), key_heads)
@@ -169,13 +182,21 @@ def sparse_attn_summarise_backward(
             dims = start + tl.arange(0, PANEL)
             values = load_rows(v, b, h, slots, valid, dims, VALUE_DIM).to(TYPE)
             d_p = tl.dot(load_table(gradients.v, rows, dims, VALUE_DIM).to(TYPE), values.T, d_p)
-        s = tl.where(own, s * (scale * LOG2E), -float("inf"))
-        p = tl.exp2(s - tl.max(s, 1)[:, None])
+        capped_s = capped(s, cap)
+        logits = tl.where(own, capped_s * (scale * LOG2E), -float("inf"))
+        p = tl.exp2(logits - tl.max(logits, 1)[:, None])
         p *= tl.where(exists, 1 / tl.sum(p, 1), 0)[:, None]
         raised = (tl.sum(p * squares, 1) + of_summary) * (scale * scale / 2)
         d_variance = tl.where(raised[:, None] < LARGEST_RAISE, d_weight * (scale * scale / 2), 0)
+        d_at_centre = d_weight
+        if cap is not None:
+            at_centre = capped(tl.sum(p * s, 1), cap)[:, None]
+            derivative, used = cap_derivative(at_centre, cap), tl.minimum(tl.maximum(raised, 0), LARGEST_RAISE)[:, None]
+            d_at_centre = d_weight * derivative * (1 + 4 * used * derivative * at_centre / (cap * cap * scale))
+            d_variance *= derivative * derivative
+            d_p += (d_weight - d_at_centre) * scale * s
         d_p += d_variance * squares
-        d_s = (p * (d_p - tl.sum(p * d_p, 1)[:, None] + d_weight) * scale).to(TYPE).T
+        d_s = through_cap(p * (d_p - tl.sum(p * d_p, 1)[:, None] + d_weight) * scale, capped_s, cap).to(TYPE).T
         weights = p.to(TYPE).T
 
         for start in tl.range(0, HEAD_DIM, PANEL, num_stages=1):
@@ -183,7 +204,7 @@ def sparse_attn_summarise_backward(
             centres = load_table(clusters.centres, of_cluster, dims, HEAD_DIM)
             pull = 2 * d_variance * load_table(clusters.variances, of_cluster, dims, HEAD_DIM)
             key = _centred(load_table(summaries.k, rows, dims, HEAD_DIM), clusters, head, dims, HEAD_DIM)
-            d_key = load_table(gradients.k, rows, dims, HEAD_DIM) - d_weight * scale * centres - pull * key
+            d_key = load_table(gradients.k, rows, dims, HEAD_DIM) - d_at_centre * scale * centres - pull * key
             d_keys = tl.dot(weights, pull.to(TYPE)) * _centred(
                 load_rows(k, b, h, slots, valid, dims, HEAD_DIM), clusters, head, dims, HEAD_DIM
             )
@@ -208,14 +229,22 @@ def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tenso
     found = SummaryGradients(*(torch.empty_like(x, dtype=torch.float32) for x in summaries[:3]))
     shares = dq.new_empty(dq.shape[:3], dtype=torch.float32)
     inputs = (*map(strided, (problem.q, rows[1], stats)), summaries, lists)
-    shape = (problem.scale, heads, seqlen_q, problem.blocks.shape[3], *sizes, problem.block_size[0])
+    shape = (
+        problem.scale,
+        problem.product_cap,
+        heads,
+        seqlen_q,
+        problem.blocks.shape[3],
+        *sizes,
+        problem.block_size[0],
+    )
     sparse_attn_summaries_dq[batch * heads * cdiv(seqlen_q, settings["HELD"])](
         *inputs, strided(dq), shares, *shape, **settings
     )
     sparse_attn_summaries_dkv[summaries.log_weights.numel() // settings["HELD"]](*inputs, found, *shape, **settings)
     sparse_attn_summarise_backward[batch * key_heads * cdiv(seqlen_k, SPAN.value)](
         strided(problem.k), strided(problem.v), clusters, summaries, found, strided(dk), strided(dv), problem.scale,
-        key_heads, problem.group, seqlen_q, seqlen_k, dim, sizes[1], problem.block_size[1], scratch_type(dq),
-        num_warps=8,
+        problem.product_cap, key_heads, problem.group, seqlen_q, seqlen_k, dim, sizes[1], problem.block_size[1],
+        scratch_type(dq), num_warps=8,
     )  # fmt: skip
     return shares

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ...primitives.clusters import cluster_of, first_summary, load_table
 from ...primitives.launch import Kernel
-from ...primitives.tiles import LOG2E, address, place, strided, tokens_in
+from ...primitives.tiles import LOG2E, address, capped, place, strided, tokens_in
 from ...spec import planning
 from ...spec.planning import Aim, Budget, Choice, Priorities, Ranking, Summarised
 from ...spec.problem import Problem
@@ -43,7 +43,7 @@ def _dropped(ranks, log_weights, limits, row, columns, count):
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k", "shards"])
 def sparse_attn_probe(
     q, q_order, ranking, probes, parts, rounded_parts, block_sums, summaries, value_means, probed, roundings, scale,
-    heads, group, seqlen_q, seqlen_k, shards, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    cap, heads, group, seqlen_q, seqlen_k, shards, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr,
     FOLD: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
@@ -89,7 +89,7 @@ def sparse_attn_probe(
     for start in range(0, blocks, CHUNK):
         columns = start + tl.arange(0, CHUNK)
         dropped, log_weight = _dropped(ranks, log_weights, limits, row, columns, blocks)
-        s = tl.dot(queries, load_table(summaries.k, first + columns, dims, HEAD_DIM).T) * (scale * LOG2E)
+        s = capped(tl.dot(queries, load_table(summaries.k, first + columns, dims, HEAD_DIM).T), cap) * (scale * LOG2E)
         p = tl.where(dropped, tl.exp2(s + (log_weight - log_sum)[None, :]), 0).to(TYPE)
         added = tl.dot(p, load_table(summaries.v, first + columns, value_dims, VALUE_DIM).to(TYPE), added)
         added_weights += p
@@ -179,8 +179,8 @@ def choose(
         roundings, native = torch.empty_like(probed.spreads), torch.empty_like(shares, dtype=torch.bool)
     sparse_attn_probe[len(parts.outputs)](
         strided(q), strided(problem.q_order), ranking, probes, parts, rounded_parts, block_sums,
-        summarised.summaries, summarised.clusters.value_means, probed, roundings, problem.scale, heads, problem.group,
-        seqlen_q, problem.k.shape[2], parts.outputs.shape[1], *sizes, *problem.block_size,
+        summarised.summaries, summarised.clusters.value_means, probed, roundings, problem.scale, problem.product_cap,
+        heads, problem.group, seqlen_q, problem.k.shape[2], parts.outputs.shape[1], *sizes, *problem.block_size,
         planning.fold(problem.block_size[1], sizes[3]), CHUNK=32 if max(sizes) > 128 else 64, num_warps=2, num_stages=2,
     )  # fmt: skip
     sparse_attn_choose[shares.numel()](

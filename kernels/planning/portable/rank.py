@@ -13,6 +13,7 @@ from ...primitives.tiles import (
     LOG2E,
     NO_MAXIMUM,
     address,
+    capped,
     flagged,
     load_rows,
     online_softmax,
@@ -46,9 +47,9 @@ def _load_keys(means, logs, b, h, subs, k_subs, HEAD_DIM_PADDED: tl.constexpr):
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "q_subs", "k_subs", "lag", "uncounted"])
 def sparse_attn_rank(
-    query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram, scale, heads,
-    group, q_subs, k_subs, lag, uncounted, HEAD_DIM_PADDED: tl.constexpr, PER_Q: tl.constexpr, PER_K: tl.constexpr,
-    BY_ROW: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
+    query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram, scale, cap,
+    heads, group, q_subs, k_subs, lag, uncounted, HEAD_DIM_PADDED: tl.constexpr, PER_Q: tl.constexpr,
+    PER_K: tl.constexpr, BY_ROW: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """One pass finds each query sub-block's softmax total, and a second sums the scores into blocks."""
     tile, b, h = place(tl.cdiv(q_subs, TILE), heads)
@@ -60,7 +61,7 @@ def sparse_attn_rank(
     for start in range(0, k_subs, KEYS):
         subs = start + tl.arange(0, KEYS)
         keys, log_mass = _load_keys(means, log_masses, b, key_head, subs, k_subs, HEAD_DIM_PADDED)
-        s = tl.dot(queries, keys.T) * (scale * LOG2E) + log_mass[None, :]
+        s = capped(tl.dot(queries, keys.T), cap) * (scale * LOG2E) + log_mass[None, :]
         if BY_ROW:
             seen = _load_states(states, b, h, rows[:, None] // PER_Q, subs[None, :] // PER_K, row_count, column_count)
             s = tl.where(seen != SKIP, s, -float("inf"))
@@ -73,7 +74,8 @@ def sparse_attn_rank(
         scores = tl.zeros([TILE, TILE], tl.float32)
         for sub in range(PER_K):  # the same sub-block of 64 blocks, so that a block's sum stays in one thread
             keys, log_stake = _load_keys(means, log_stakes, b, key_head, blocks * PER_K + sub, k_subs, HEAD_DIM_PADDED)
-            scores += tl.exp2(tl.dot(keys, queries.T) * (scale * LOG2E) + log_stake[:, None] - log_sum[None, :])
+            logits = capped(tl.dot(keys, queries.T), cap) * (scale * LOG2E)
+            scores += tl.exp2(logits + log_stake[:, None] - log_sum[None, :])
         square = tl.sum((scores * scores).reshape(TILE, TILE // PER_Q, PER_Q), 2)
         rank = (tl.where(square == square, square, 0).to(tl.int32, bitcast=True) >> RANK_SHIFT) - RANK_OFFSET
         rank = tl.minimum(tl.maximum(rank, 1), RANKS - 2)
@@ -147,7 +149,7 @@ def rank_blocks(problem: Problem, query_means: Tensor, keys: Pooled, states: Ten
     pinned = keys.pinned if pins.keys is None else keys.pinned | pins.keys
     sparse_attn_rank[batch * heads * cdiv(q_subs, TILE.value)](
         *map(strided, (query_means, keys.means, keys.log_masses, keys.log_stakes, states, pinned, pins.queries)),
-        ranks, histogram, problem.scale, heads, heads // key_heads, q_subs, k_subs,
+        ranks, histogram, problem.scale, problem.product_cap, heads, heads // key_heads, q_subs, k_subs,
         pins.lag, planning.counted_every(ranks) - 1, width, per_q, per_k, states.shape[2] > 1, pins.band,
         KEYS=128 if width <= 64 else 64, num_stages=4 if width <= 64 else 3 if width <= 128 else 1,
     )  # fmt: skip

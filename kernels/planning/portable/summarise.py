@@ -17,6 +17,8 @@ from ...primitives.clusters import (
 from ...primitives.launch import Kernel
 from ...primitives.tiles import (
     LOG2E,
+    cap_derivative,
+    capped,
     finite,
     flagged,
     load_rows,
@@ -48,8 +50,8 @@ def _store_summary(table, rows, exists, dims, HEAD_DIM: tl.constexpr, summary, i
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k"])
 def sparse_attn_summarise(
-    k, v, order, valid_keys, clusters, shifts, ordered_k, ordered_v, summaries, value_norms, scale, heads, group,
-    seqlen_q, seqlen_k, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
+    k, v, order, valid_keys, clusters, shifts, ordered_k, ordered_v, summaries, value_norms, scale, cap, heads,
+    group, seqlen_q, seqlen_k, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
     VALUE_DIM_PADDED: tl.constexpr, BLOCK: tl.constexpr, TYPE: tl.constexpr,
 ):  # fmt: skip
     """A program attends to one block, with the clusters' centres as its queries."""
@@ -73,7 +75,7 @@ def sparse_attn_summarise(
         None, :
     ]  # taken off, so that no offset cancels
     squares = tl.dot(variances, ((keys - mean) * (keys - mean)).to(TYPE).T)
-    s = tl.dot(centres, keys.T) * (scale * LOG2E)
+    s = capped(tl.dot(centres, keys.T), cap) * (scale * LOG2E)
     row_max = tl.max(s, 1)
     p = tl.exp2(s - row_max[:, None]).to(keys.dtype)
     row_sum = tl.sum(p.to(tl.float32), 1)
@@ -86,8 +88,12 @@ def sparse_attn_summarise(
     key = tl.dot(p, keys) * (1 / row_sum)[:, None]
     variance = tl.sum(p * squares, 1) / row_sum - tl.sum((key - mean) * (key - mean) * variances, 1)
     key = key.to(keys.dtype).to(tl.float32)  # the weight makes up for this rounding
-    log_weight = row_max + tl.log2(row_sum) - tl.sum(key * centres, 1) * (scale * LOG2E)
-    log_weight += tl.minimum(tl.maximum(variance * (scale * scale / 2), 0), LARGEST_RAISE) * LOG2E
+    at_centre = capped(tl.sum(key * centres, 1), cap)
+    log_weight = row_max + tl.log2(row_sum) - at_centre * (scale * LOG2E)
+    raised = tl.minimum(tl.maximum(variance * (scale * scale / 2), 0), LARGEST_RAISE)
+    if cap is not None:
+        raised *= cap_derivative(at_centre, cap) * cap_derivative(at_centre, cap)
+    log_weight += raised * LOG2E
     _store_summary(summaries.k, rows, exists, dims, HEAD_DIM, key, is_full, mean)
 
     value = tl.dot(p, values) * (1 / row_sum)[:, None]
@@ -119,7 +125,7 @@ def summarise(
     value_norms = v.new_empty(v.shape[:3], dtype=torch.float32)
     sparse_attn_summarise[batch * heads * stride](
         *map(strided, (k, v, k_order, valid)), clusters, shifts, *map(strided, ordered), found, value_norms,
-        problem.scale, heads, problem.group, seqlen_q, seqlen_k, *problem.head_sizes, block, scratch_type(k),
-        num_warps=min(8, max(1, block * max(problem.head_sizes) // 2048)),
+        problem.scale, problem.product_cap, heads, problem.group, seqlen_q, seqlen_k, *problem.head_sizes, block,
+        scratch_type(k), num_warps=min(8, max(1, block * max(problem.head_sizes) // 2048)),
     )  # fmt: skip
     return Summarised(ordered[0], ordered[1], found._replace(slope=slope), clusters, value_norms, sloped)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...attention.reference.quantize import round_keys, round_queries
 from ...primitives.reference import exp_, spread_out, widened
+from ...spec.modifiers import capped
 from ...spec.planning import PROBES, Aim
 from ...spec.problem import Problem
 
@@ -39,7 +40,7 @@ def attend_rows(problem: Problem, b: int, h: int, slots: Tensor, rounded: bool =
     logits = F.linear(
         (round_queries(queries) if rounded else queries) * problem.scale, widened(k[b, key_head, :seqlen_k])
     )
-    columns = torch.arange(seqlen_k, device=slots.device)
+    logits, columns = capped(logits, problem.softcap), torch.arange(seqlen_k, device=slots.device)
     logits = problem.mask.restrict(logits, slots.new_full((), b), slots.new_full((), h), slots[:, None], columns)
     row_max = logits.amax(1, keepdim=True).clamp(min=-1e30)
     weights = exp_((logits - row_max).to(queries.dtype))

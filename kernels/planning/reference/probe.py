@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec import planning
+from ...spec.modifiers import capped
 from ...spec.planning import LEAST_WEIGHT, LEVELS, Aim, Budget, Choice, Priorities, Ranking, Summarised
 from ...spec.problem import Problem
 from ...spec.summaries import by_cluster, clusters_of
@@ -68,7 +69,8 @@ def _squared_errors(
     tilts = torch.zeros_like(rows.out) if problem.slope is None else rows.queries @ problem.slope[b, key_head].to(dtype)
     for which in range(len(keys)):
         own = cluster == which
-        logits = rows.queries[own] @ keys[which].T * problem.scale + log_weights[which] * math.log(2)
+        logits = capped(rows.queries[own] @ keys[which].T * problem.scale, problem.softcap)
+        logits += log_weights[which] * math.log(2)
         added = (logits - rows.lse[own, None]).exp()[:, None].where(drop[own] > 0, 0)
         change[own] += added @ (values[which] - mean) + added.sum(2, keepdim=True) * tilts[own, None]
         gained[own] += added.sum(2, keepdim=True)

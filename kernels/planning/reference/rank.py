@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...primitives.reference import scatter
 from ...spec import planning
+from ...spec.modifiers import capped
 from ...spec.pattern import FULL, PARTIAL, SKIP, SUMMARY, cdiv, for_heads, pack, per_block
 from ...spec.planning import RANKS, Pins, Pooled, Ranking
 from ...spec.problem import Problem
@@ -32,7 +33,8 @@ def rank_blocks(problem: Problem, query_means: Tensor, keys: Pooled, states: Ten
     for first in range(0, states.shape[2], ROWS_AT_ONCE):
         rows = slice(first, first + ROWS_AT_ONCE)
         state = states[:, :, rows]
-        logits = query_means[:, :, rows.start * per_q : rows.stop * per_q] @ means.mT * problem.scale + bias[:, :, None]
+        logits = query_means[:, :, rows.start * per_q : rows.stop * per_q] @ means.mT * problem.scale
+        logits = capped(logits, problem.softcap) + bias[:, :, None]
         hidden = (state == SKIP).repeat_interleave(per_q, 2).repeat_interleave(per_k, 3)
         mass = logits.masked_fill_(hidden[:, :, : logits.shape[2], : logits.shape[3]], -torch.inf).softmax(3)
         score = mass.mul_(weights[:, :, None]).nan_to_num_(0)

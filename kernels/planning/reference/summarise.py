@@ -2,7 +2,7 @@
 
 For a cluster with centre c, a block's summary is the mean of its keys and of its values under the weights
 softmax(s c.k). Its weight makes the logit exact for a query at c, and is raised by half the variance that the cluster's
-other queries see in the block's logits.
+other queries see in the block's logits. A softcap bends these logits, and so shrinks that variance.
 """
 
 import math
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...primitives.reference import widened, zero_if_not_finite
+from ...spec.modifiers import cap_derivative, capped
 from ...spec.pattern import cdiv, for_heads, to_slots
 from ...spec.planning import Sloped, Summarised
 from ...spec.problem import Problem
@@ -39,7 +40,8 @@ class Weighed(NamedTuple):
     weights: Tensor  # (..., clusters, keys of a block)
     log_sums: Tensor  # (..., clusters): of the centres' logits
     summary_k: Tensor
-    raises: Tensor  # (..., clusters), before the cap
+    raises: Tensor  # (..., clusters), before LARGEST_RAISE and any softcap
+    offsets: Tensor  # (..., clusters, 1): the logit of the keys' mean, which only a softcap needs
 
 
 def weigh(problem: Problem, k: Tensor, v: Tensor, clusters: Clusters) -> Weighed:
@@ -49,11 +51,13 @@ def weigh(problem: Problem, k: Tensor, v: Tensor, clusters: Clusters) -> Weighed
     k, v = (for_heads(F.pad(x, (0, 0, 0, -x.shape[2] % block)), heads).unflatten(2, (-1, block)) for x in (k, v))
     centres = widened(clusters.centres[:, :, None, :count]) * problem.scale
     variances = clusters.variances[:, :, None, :count].to(k.dtype) * (problem.scale**2 / 2)
-    logits = centres @ k.mT
+    offsets = centres @ for_heads(clusters.moments[:, :, KEY_MEAN], heads)[:, :, None, :, None].to(k.dtype)
+    offsets = offsets if problem.softcap else torch.zeros_like(offsets)
+    logits = capped(centres @ k.mT + offsets, problem.softcap)
     weights = logits.softmax(4)
     summary_k = weights @ k
     raises = ((weights @ k.square() - summary_k.square()) * variances).sum(4)
-    return Weighed(centres, variances, k, v, weights, logits.logsumexp(4), summary_k, raises)
+    return Weighed(centres, variances, k, v, weights, logits.logsumexp(4), summary_k, raises, offsets)
 
 
 def summarise(
@@ -75,7 +79,9 @@ def summarise(
     keys, values = (weighed.summary_k + means[0]).to(k.dtype), weighed.weights @ weighed.v
     values = (values if shifts is None else values - shifts[:, :, None, : values.shape[3]]).to(v.dtype)
     at_centre = ((keys - means[0]) * weighed.centres).sum(4)  # so the weight makes up for the key's rounding
-    log_weights = ((weighed.log_sums - at_centre + weighed.raises.clamp(0, LARGEST_RAISE)) / math.log(2)).half()
+    at_centre = capped(at_centre + weighed.offsets[..., 0], problem.softcap)
+    raises = weighed.raises.clamp(0, LARGEST_RAISE) * cap_derivative(at_centre, problem.softcap) ** 2
+    log_weights = ((weighed.log_sums - at_centre + raises) / math.log(2)).half()
     is_full = for_heads(F.pad(valid, (0, -k.shape[2] % block)).unflatten(2, (-1, block)).all(3), heads)
     is_sound = is_full[..., None] & log_weights.isfinite() & values.isfinite().all(4)
 

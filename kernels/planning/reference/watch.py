@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...spec.modifiers import capped
 from ...spec.pattern import SUMMARY, for_heads, per_block, to_slots
 from ...spec.planning import LEAST_RISK, MISSED_WEIGHT, RISK_PRIORITY, SHARE_RISK, SPAN, Priorities, Reads
 from ...spec.problem import Problem
@@ -18,7 +19,8 @@ def watch(problem: Problem, clusters: Clusters, outliers: Tensor, reads: Reads, 
     keys, slots = for_heads(to_slots(problem.k, outliers), heads), for_heads(outliers, heads)[:, :, None].long()
     states = problem.blocks.take_along_dim(slots.clamp(min=0) // block_k, 3)
     dropped = per_block((states == SUMMARY) & (slots >= 0), SPAN // block_q, 2, torch.any)
-    logits = F.pad(q.float() @ keys.float().mT, (0, 0, 0, -q.shape[2] % SPAN)).unflatten(2, (-1, SPAN))
+    logits = capped(q.float() @ keys.float().mT, problem.product_cap)
+    logits = F.pad(logits, (0, 0, 0, -q.shape[2] % SPAN)).unflatten(2, (-1, SPAN))
     largest = logits.where(dropped[:, :, :, None], -torch.inf).amax(4).flatten(2)[..., : q.shape[2]] * problem.scale
     missed = (largest - (lse if problem.q_order is None else to_slots(lse, problem.q_order))).exp()
 

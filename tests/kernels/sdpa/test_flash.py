@@ -129,7 +129,6 @@ def test_flash_attns_own_backward_keeps_its_own_forward():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda q: third(q, q, q, softcap=30.0)[0], "softcap"),
         (lambda q: batched(q, q, q, 0.0, 0.2, False, -1, -1, 0.0, q[0, 0, :, 0], False)[0], "ALiBi"),
         (lambda q: third(q, q, q)[3], "its own backward"),
         (lambda q: third(q[:, :10], q, q)[0], "short"),
