@@ -4,6 +4,7 @@ Summary keys follow Sol-Attn and PISA, and their variance term DecoupAttn.
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from ..planning import Planner
 from ..planning.segments import find_segments, shares_by_row
 from ..spec import planning
-from ..spec.pattern import NARROW, WIDE_BLOCKS, cdiv, padded, per_block, to_slots, token_flags
+from ..spec.pattern import FULL, NARROW, WIDE_BLOCKS, cdiv, padded, per_block, to_slots, token_flags
 from ..spec.planning import (
     CHECKING,
     CHOOSING,
@@ -24,6 +25,7 @@ from ..spec.planning import (
     Aim,
     Budget,
     Pins,
+    Pooled,
     Reads,
     Sloped,
     Summarised,
@@ -118,13 +120,15 @@ class Auto(Method):
             return self.plan_dense(request)
         carried = request.carried or _ordered(request, planner)
         problem, summarised = _summarised(request, carried, planner)
-        states, plan = request.states(problem.mask), Plan(problem, carried.k_order, summarised=summarised)
+        states = problem.mask.droppable(request.states(problem.mask), problem.block_size[1])
+        plan = Plan(problem, carried.k_order, summarised=summarised)
         if request.trains_causally and carried.bits is None:
             carried = Carried(bits=causal_bits(request, planner))
         if carried.bits is None:
             plan = _selected(request, plan._replace(carried=carried), states, planner)
             return _to_finish(request, plan, None, planner)
-        problem.blocks, problem.exact_rows = planner.keep_same(problem, states, carried.bits), carried.exact_rows
+        problem.blocks = _with_bias(request, problem, planner.keep_same(problem, states, carried.bits))
+        problem.exact_rows = carried.exact_rows
         if request.trains_causally or carried.exact_rows is not None:
             return _with_results(plan, request, carried)
         return _to_finish(request, plan._replace(carried=carried), _aim(request, problem, states, CHECKING), planner)
@@ -196,6 +200,7 @@ def _selected(request: Request, plan: Plan, states: Tensor, planner: Planner) ->
     assert summarised is not None
     query_means, odd = planner.pool_queries(problem, summarised.clusters, reads := _reads(request), sub)
     keys = planner.pool_keys(problem, summarised.clusters, carried.k_order, sub)
+    _add_bias(problem, keys, sub)
     ranking = planner.rank_blocks(problem, query_means, keys, states, _pins(request, problem, carried), sub)
     budget = Budget.of_rows(reads, request.q.shape[2])
     if aim := _aim(request, problem, states, CHOOSING):
@@ -206,8 +211,23 @@ def _selected(request: Request, plan: Plan, states: Tensor, planner: Planner) ->
     else:  # the exact rows count in `keep`, so they are picked now
         problem.exact_rows, taken = planner.pick(odd, budget)
         shares = torch.rsub(taken[..., None].float(), request.settings.keep or 1, alpha=1 / request.q.shape[2])
-    problem.blocks, bits = planner.keep_best(problem, states, ranking, shares)
+    blocks, bits = planner.keep_best(problem, states, ranking, shares)
+    problem.blocks = _with_bias(request, problem, blocks)
     return plan._replace(carried=carried._replace(bits=bits))
+
+
+def _add_bias(problem: Problem, keys: Pooled, sub: int) -> None:
+    """Raises each sub-block's score by the largest bias of its keys, in any of its query heads."""
+    if (bias := problem.mask.key_bias()) is not None:
+        bias = bias if bias.shape[1] == 1 else bias.unflatten(1, (-1, problem.group)).amax(2)
+        largest = per_block(bias, sub, 2, torch.amax) / math.log(2)
+        keys.log_masses.add_(largest)
+        keys.log_stakes.add_(largest)
+
+
+def _with_bias(request: Request, problem: Problem, blocks: Tensor) -> Tensor:
+    """Undoes `Mask.droppable` for the kept blocks: the kernels add a bias only in PARTIAL ones."""
+    return blocks.where(blocks != FULL, request.states(problem.mask)) if problem.mask.has_key_bias else blocks
 
 
 def _to_finish(request: Request, plan: Plan, check: Aim | None, planner: Planner) -> Plan:

@@ -38,10 +38,14 @@ def check_auto(method: Method, planner: Planner, like: Request) -> None:
         k, v = clustered(like.k.shape[3]), clustered(like.v.shape[3])
         settings = dataclasses.replace(like.settings, keep=like.settings.keep and KEEP, protect=(), trains=None)
         hints, keys = like.hints._replace(grid=like.hints.grid and GRID, grid_start=0), k.to(device)
-        request = Request(keys, keys, v.to(device), 8.0, Mask(), settings, hints=hints)
+        bias, mask = torch.zeros(1, 1, 1, TOKENS), Mask()
+        if like.mask.has_key_bias and like.mask.values is not None:
+            bias = torch.rand(bias.shape, generator=generator).to(like.mask.values.dtype)
+            mask = Mask.of(bias.to(device), None, None, False, TOKENS)
+        request = Request(keys, keys, v.to(device), 8.0, mask, settings, hints=hints)
         request.softcap = like.softcap and SOFTCAP
         request.target = None if like.target is None else torch.full((1,), TARGET).to(device)
-        want = capped(k.float() @ k.float().mT * 8.0, request.softcap).softmax(3) @ v.float()
+        want = (capped(k.float() @ k.float().mT * 8.0, request.softcap) + bias).softmax(3) @ v.float()
         plan = _check(method.plan(request, planner), want)
         if like.carries and like.target is not None:
             errors = _check(method.plan(dataclasses.replace(request, carried=plan.carried), planner), want).errors

@@ -11,6 +11,7 @@ from torch import Tensor
 from .pattern import FULL, PARTIAL, cdiv, for_heads, per_block, to_slots
 
 HIDING_BIAS = -9000.0  # at or under this a key's weight is 0 in fp32; older models mask with -10000
+LARGEST_KEY_BIAS = 64.0  # a summary's log weight is fp16, which holds a head's top bias well enough up to this size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,24 @@ class Mask:
         """Masks of one kind need the same compiled kernels."""
         values = None if self.values is None else (self.values.dtype, self.values.shape[2] > 1)
         return values, self.labels is not None, self.causal
+
+    @property
+    def has_key_bias(self) -> bool:
+        return self.floor is not None and not self.depends_on_query
+
+    def key_bias(self) -> Tensor | None:
+        """Finite fp32 (batch or 1, heads or 1, keys): what a float mask of one row adds to each key's logit."""
+        if self.values is None or self.floor is None or not self.has_key_bias:
+            return None
+        return (self.values - self.floor)[:, :, 0].float().nan_to_num().clamp(HIDING_BIAS, -HIDING_BIAS)
+
+    def droppable(self, states: Tensor, block: int) -> Tensor:
+        """Returns `states` with FULL for the blocks that only a key bias made PARTIAL: a summary can hold that."""
+        if (bias := self.key_bias()) is None:
+            return states
+        fits = bias.amax(2, keepdim=True).abs() <= LARGEST_KEY_BIAS
+        is_seen = per_block(F.pad((bias > HIDING_BIAS) & fits, (0, -bias.shape[2] % block)), block, 2, torch.all)
+        return states.maximum(is_seen[:, :, None].byte() * FULL)
 
     def allows_reordering(self, key_heads: int) -> bool:
         return not self.depends_on_query and (self.values is None or self.values.shape[1] in (1, key_heads))

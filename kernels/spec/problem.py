@@ -82,7 +82,7 @@ class Problem:
         return self.q if self.q_order is None else to_slots(self.q, self.q_order)
 
     def to(self, device: torch.device) -> "Problem":
-        """For the self-tests, whose masks hold no tensor."""
+        """For the self-tests."""
         tensors: dict[str, Any] = {name: x.to(device) for name, x in vars(self).items() if isinstance(x, Tensor)}
         summaries = self.summaries and self.summaries.to(device)
-        return dataclasses.replace(self, **tensors, summaries=summaries)
+        return dataclasses.replace(self, **tensors, summaries=summaries, mask=self.mask.part(lambda x: x.to(device)))

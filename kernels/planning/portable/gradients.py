@@ -23,6 +23,7 @@ from ...primitives.clusters import (
 from ...primitives.launch import Kernel
 from ...primitives.tiles import (
     LOG2E,
+    address,
     cap_derivative,
     capped,
     load_rows,
@@ -146,7 +147,7 @@ def _centred(x, clusters, key_head, dims, HEAD_DIM: tl.constexpr):
 @Kernel
 @triton.jit(do_not_specialize=["key_heads", "group", "seqlen_q", "seqlen_k"])
 def sparse_attn_summarise_backward(
-    k, v, clusters, summaries, gradients, dk, dv, scale, cap, key_heads, group, seqlen_q, seqlen_k,
+    k, v, bias, clusters, summaries, gradients, dk, dv, scale, cap, key_heads, group, seqlen_q, seqlen_k,
     HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, TYPE: tl.constexpr,
 ):  # fmt: skip
     """`sparse_attn_summarise` in reverse. `reference/gradients.py` derives it."""
@@ -184,6 +185,8 @@ def sparse_attn_summarise_backward(
             d_p = tl.dot(load_table(gradients.v, rows, dims, VALUE_DIM).to(TYPE), values.T, d_p)
         capped_s = capped(s, cap)
         logits = tl.where(own, capped_s * (scale * LOG2E), -float("inf"))
+        if bias is not None:
+            logits += tl.load(address(bias, b, h * group + member, slots), slots < seqlen_k, 0.0)[None, :] * LOG2E
         p = tl.exp2(logits - tl.max(logits, 1)[:, None])
         p *= tl.where(exists, 1 / tl.sum(p, 1), 0)[:, None]
         raised = (tl.sum(p * squares, 1) + of_summary) * (scale * scale / 2)
@@ -243,8 +246,8 @@ def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tenso
     )
     sparse_attn_summaries_dkv[summaries.log_weights.numel() // settings["HELD"]](*inputs, found, *shape, **settings)
     sparse_attn_summarise_backward[batch * key_heads * cdiv(seqlen_k, SPAN.value)](
-        strided(problem.k), strided(problem.v), clusters, summaries, found, strided(dk), strided(dv), problem.scale,
-        problem.product_cap, key_heads, problem.group, seqlen_q, seqlen_k, dim, sizes[1], problem.block_size[1],
-        scratch_type(dq), num_warps=8,
+        *map(strided, (problem.k, problem.v, problem.mask.key_bias())), clusters, summaries, found, strided(dk),
+        strided(dv), problem.scale, problem.product_cap, key_heads, problem.group, seqlen_q, seqlen_k, dim, sizes[1],
+        problem.block_size[1], scratch_type(dq), num_warps=8,
     )  # fmt: skip
     return shares

@@ -17,6 +17,7 @@ from ...primitives.clusters import (
 from ...primitives.launch import Kernel
 from ...primitives.tiles import (
     LOG2E,
+    address,
     cap_derivative,
     capped,
     finite,
@@ -50,7 +51,7 @@ def _store_summary(table, rows, exists, dims, HEAD_DIM: tl.constexpr, summary, i
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k"])
 def sparse_attn_summarise(
-    k, v, order, valid_keys, clusters, shifts, ordered_k, ordered_v, summaries, value_norms, scale, cap, heads,
+    k, v, order, valid_keys, bias, clusters, shifts, ordered_k, ordered_v, summaries, value_norms, scale, cap, heads,
     group, seqlen_q, seqlen_k, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
     VALUE_DIM_PADDED: tl.constexpr, BLOCK: tl.constexpr, TYPE: tl.constexpr,
 ):  # fmt: skip
@@ -76,6 +77,8 @@ def sparse_attn_summarise(
     ]  # taken off, so that no offset cancels
     squares = tl.dot(variances, ((keys - mean) * (keys - mean)).to(TYPE).T)
     s = capped(tl.dot(centres, keys.T), cap) * (scale * LOG2E)
+    if bias is not None:
+        s += tl.load(address(bias, b, h, tokens), mask=tokens >= 0, other=0.0)[None, :] * LOG2E
     row_max = tl.max(s, 1)
     p = tl.exp2(s - row_max[:, None]).to(keys.dtype)
     row_sum = tl.sum(p.to(tl.float32), 1)
@@ -124,8 +127,8 @@ def summarise(
     ordered = [x if k_order is None else x.new_empty(x.shape) for x in (k, v)]
     value_norms = v.new_empty(v.shape[:3], dtype=torch.float32)
     sparse_attn_summarise[batch * heads * stride](
-        *map(strided, (k, v, k_order, valid)), clusters, shifts, *map(strided, ordered), found, value_norms,
-        problem.scale, problem.product_cap, heads, problem.group, seqlen_q, seqlen_k, *problem.head_sizes, block,
-        scratch_type(k), num_warps=min(8, max(1, block * max(problem.head_sizes) // 2048)),
+        *map(strided, (k, v, k_order, valid, problem.mask.key_bias())), clusters, shifts, *map(strided, ordered),
+        found, value_norms, problem.scale, problem.product_cap, heads, problem.group, seqlen_q, seqlen_k,
+        *problem.head_sizes, block, scratch_type(k), num_warps=min(8, max(1, block * max(problem.head_sizes) // 2048)),
     )  # fmt: skip
     return Summarised(ordered[0], ordered[1], found._replace(slope=slope), clusters, value_norms, sloped)

@@ -28,8 +28,8 @@ PANEL = tl.constexpr(64)
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k", "first", "last"])
 def sparse_attn_watch(
-    q, q_order, k, outliers, blocks, lse, shares, clusters, places, priorities, scale, cap, heads, group, seqlen_q,
-    seqlen_k, first, last, HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr,
+    q, q_order, k, bias, outliers, blocks, lse, shares, clusters, places, priorities, scale, cap, heads, group,
+    seqlen_q, seqlen_k, first, last, HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     span, b, h = place(tl.cdiv(seqlen_q, SPAN), heads)
@@ -50,6 +50,8 @@ def sparse_attn_watch(
         away = queries - tl.load(centre + dims, mask=dims < HEAD_DIM, other=0.0).to(tl.float32)[None, :]
         spread += tl.sum(away * away * load_moment(clusters, head // group, KEY_VARIANCE, dims, HEAD_DIM)[None, :], 1)
     s = capped(s, cap)
+    if bias is not None:
+        s += tl.load(address(bias, b, h, keys), mask=keys >= 0, other=0.0)[None, :] / scale
     largest = tl.max(tl.where(dropped[None, :], s, -float("inf")), 1) * scale
     missed = tl.exp2((largest - tl.load(address(lse, b, h, tokens), mask=tokens >= 0, other=0.0)) * LOG2E)
     share = tl.load(shares + head * seqlen_q + slots, mask=slots < seqlen_q, other=0.0)
@@ -66,8 +68,9 @@ def sparse_attn_watch(
 def watch(problem: Problem, clusters: Clusters, outliers: Tensor, reads: Reads, lse: Tensor) -> Priorities:
     (batch, heads, seqlen_q, dim), priorities = problem.q.shape, new_priorities(problem.q)
     sparse_attn_watch[batch * heads * cdiv(seqlen_q, planning.SPAN)](
-        *map(strided, (problem.q, problem.q_order, problem.k)), outliers, problem.blocks, strided(lse), problem.shares,
-        clusters, strided(reads.places), priorities, problem.scale, problem.product_cap, heads, problem.group, seqlen_q,
-        problem.k.shape[2], reads.first, reads.last, dim, problem.head_sizes[2], *problem.block_size, num_warps=4,
+        *map(strided, (problem.q, problem.q_order, problem.k, problem.mask.key_bias())), outliers, problem.blocks,
+        strided(lse), problem.shares, clusters, strided(reads.places), priorities, problem.scale, problem.product_cap,
+        heads, problem.group, seqlen_q, problem.k.shape[2], reads.first, reads.last, dim, problem.head_sizes[2],
+        *problem.block_size, num_warps=4,
     )  # fmt: skip
     return priorities

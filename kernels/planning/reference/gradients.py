@@ -21,7 +21,9 @@ from .summarise import weigh
 
 def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tensor], gradients: list[Tensor]) -> Tensor:
     d_keys, d_values, d_weights, shares = _to_summaries(problem, rows, gradients[0])
-    own = weigh(problem, zero_if_not_finite(problem.k), zero_if_not_finite(problem.v), clusters)
+    own = weigh(
+        problem, zero_if_not_finite(problem.k), zero_if_not_finite(problem.v), clusters, problem.mask.key_bias()
+    )
     d_at_centre = d_raises = d_weights
     if softcap := problem.softcap:
         at_centre = capped((own.summary_k * own.centres).sum(4, keepdim=True) + own.offsets, softcap)

@@ -1,8 +1,8 @@
 """Gathers the keys and values into their order, and summarises every block for every cluster.
 
 For a cluster with centre c, a block's summary is the mean of its keys and of its values under the weights
-softmax(s c.k). Its weight makes the logit exact for a query at c, and is raised by half the variance that the cluster's
-other queries see in the block's logits. A softcap bends these logits, and so shrinks that variance.
+softmax(s c.k + bias). Its weight makes the logit exact for a query at c, and is raised by half the variance that the
+cluster's other queries see in the block's logits. A softcap bends these logits, and so shrinks that variance.
 """
 
 import math
@@ -44,8 +44,8 @@ class Weighed(NamedTuple):
     offsets: Tensor  # (..., clusters, 1): the logit of the keys' mean, which only a softcap needs
 
 
-def weigh(problem: Problem, k: Tensor, v: Tensor, clusters: Clusters) -> Weighed:
-    """`k` and `v` are in order."""
+def weigh(problem: Problem, k: Tensor, v: Tensor, clusters: Clusters, bias: Tensor | None) -> Weighed:
+    """`k`, `v` and the keys' `bias` are in order."""
     heads, block, count = problem.q.shape[1], problem.block_size[1], cluster_count(problem.q.shape[2])
     k, v = widened(k) - clusters.moments[:, :, KEY_MEAN, None], widened(v)
     k, v = (for_heads(F.pad(x, (0, 0, 0, -x.shape[2] % block)), heads).unflatten(2, (-1, block)) for x in (k, v))
@@ -54,6 +54,8 @@ def weigh(problem: Problem, k: Tensor, v: Tensor, clusters: Clusters) -> Weighed
     offsets = centres @ for_heads(clusters.moments[:, :, KEY_MEAN], heads)[:, :, None, :, None].to(k.dtype)
     offsets = offsets if problem.softcap else torch.zeros_like(offsets)
     logits = capped(centres @ k.mT + offsets, problem.softcap)
+    if bias is not None:
+        logits += F.pad(bias, (0, -bias.shape[2] % block)).unflatten(2, (-1, 1, block))
     weights = logits.softmax(4)
     summary_k = weights @ k
     raises = ((weights @ k.square() - summary_k.square()) * variances).sum(4)
@@ -71,10 +73,12 @@ def summarise(
     clusters = clusters or find_clusters(problem, k_order, valid_keys)
     slope, shifts = fit_slope(problem, k_order, sloped.keys, clusters.centres) if sloped else (None, None)
     valid = (k.new_ones((), dtype=torch.bool) if valid_keys is None else valid_keys).expand(k.shape[:3])
+    bias = problem.mask.key_bias()
     if k_order is not None:
+        bias = None if bias is None else to_slots(bias.expand(len(k), heads, -1), k_order)
         k, v, valid = (to_slots(x, k_order) for x in (k, v, valid))
 
-    weighed = weigh(problem, k, v, clusters)
+    weighed = weigh(problem, k, v, clusters, bias)
     means = [for_heads(x, heads)[:, :, None, None] for x in (clusters.moments[:, :, KEY_MEAN], clusters.value_means)]
     keys, values = (weighed.summary_k + means[0]).to(k.dtype), weighed.weights @ weighed.v
     values = (values if shifts is None else values - shifts[:, :, None, : values.shape[3]]).to(v.dtype)

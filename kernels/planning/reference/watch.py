@@ -20,6 +20,8 @@ def watch(problem: Problem, clusters: Clusters, outliers: Tensor, reads: Reads, 
     states = problem.blocks.take_along_dim(slots.clamp(min=0) // block_k, 3)
     dropped = per_block((states == SUMMARY) & (slots >= 0), SPAN // block_q, 2, torch.any)
     logits = capped(q.float() @ keys.float().mT, problem.product_cap)
+    if (bias := problem.mask.key_bias()) is not None:
+        logits += bias[:, :, None].take_along_dim(slots.clamp(min=0), 3) / problem.scale
     logits = F.pad(logits, (0, 0, 0, -q.shape[2] % SPAN)).unflatten(2, (-1, SPAN))
     largest = logits.where(dropped[:, :, :, None], -torch.inf).amax(4).flatten(2)[..., : q.shape[2]] * problem.scale
     missed = (largest - (lse if problem.q_order is None else to_slots(lse, problem.q_order))).exp()
