@@ -46,7 +46,8 @@ def load(name: Name) -> Backend:
         from .attention import portable
         from .planning.portable import PLANNER
 
-        return Backend(name, portable.forward.forward, portable.backward.backward, PLANNER)
+        takes = portable.forward.supports
+        return Backend(name, portable.forward.forward, portable.backward.backward, PLANNER, takes, takes)
     from .attention.reference import blocks
     from .planning import reference
 

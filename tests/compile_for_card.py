@@ -43,13 +43,22 @@ class AbsentCard:
 
 
 def attend(
-    dim, mask=None, trains=False, queries=TOKENS, heads=2, dtype=torch.bfloat16, grid_hint=None, reuses=False, **options
+    dim,
+    mask=None,
+    softcap=None,
+    trains=False,
+    queries=TOKENS,
+    heads=2,
+    dtype=torch.bfloat16,
+    grid_hint=None,
+    reuses=False,
+    **options,
 ):
     q, k = torch.zeros(1, heads, queries, dim, dtype=dtype), torch.zeros(1, 2, TOKENS, dim, dtype=dtype)
     settings = parse({"min_tokens": 0, "replay": False, **options})
     method = method_of(settings)
     settings = method.with_grid(method.for_training(settings) if trains else settings)
-    request = Request(q, k, k, 0.1, mask or Mask(), settings, hints=Hints(grid_hint))
+    request = Request(q, k, k, 0.1, mask or Mask(), settings, hints=Hints(grid_hint), softcap=softcap)
     out, lse, blocks, saved = forward.forward(request, "", None)
     if reuses:
         again = dispatch.completed(dataclasses.replace(request, carries=True))
@@ -76,6 +85,14 @@ def presets(dim):
     dispatch.token_scores(request.q, request.k, index[..., 0], 1.0)
 
 
+def fp32(dim):
+    """The kernels for the heads that stay in fp32."""
+    q = torch.zeros(1, 2, TOKENS, dim)
+    problem, lse = Request(q, q, q, 0.1, Mask(), parse({})).whole(), q[..., 0].clone()
+    dispatch.forward(dataclasses.replace(problem, active=torch.ones(1, 2, dtype=torch.bool)), q, lse)
+    dispatch.backward(problem, q, q, lse, lse)
+
+
 # Between them, every option of every kernel is both on and off.
 CASES = {
     "default": attend,
@@ -89,6 +106,8 @@ CASES = {
     "rules": lambda dim: attend(dim, rules(), keep=0.5),
     "causal_training": lambda dim: attend(dim, Mask(causal=True), trains=True, heads=4, keep=0.5),
     "biased_training": lambda dim: attend(dim, mask_of(TOKENS, torch.float32), trains=True, preset="h3"),
+    "modified": lambda dim: attend(dim, mask_of(1, torch.bfloat16), 30.0, trains=True),
+    "fp32": fp32,
     "presets": presets,
     "int8": lambda dim: attend(dim, preset="sla", precision="int8"),
     "bf16": lambda dim: attend(dim, preset="sla"),

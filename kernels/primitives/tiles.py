@@ -176,6 +176,15 @@ def apply_mask(s, mask, b, h, rows, columns, seqlen_q, seqlen_k, scale, visible=
 
 
 @triton.jit
+def dot(a, b, acc=None):
+    """`tl.dot`, which by itself would cut fp32 operands to TF32's ten bits."""
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, acc, input_precision="tf32x3")
+    else:
+        return tl.dot(a, b, acc)
+
+
+@triton.jit
 def capped(s, cap):
     """cap * tanh(s / cap). `cap` may be None."""
     if cap is not None:

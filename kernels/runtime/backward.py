@@ -10,7 +10,7 @@ from ..spec.pattern import to_slots, to_tokens
 from ..spec.precision import PRECISIONS
 from ..spec.request import Plan, Request
 from ..spec.settings import Settings
-from . import dispatch, first_call, summary_backward
+from . import dispatch, first_call, fp32, summary_backward
 from .dense import is_short
 
 
@@ -24,9 +24,12 @@ def backward(
     if not q.numel() or not k.numel():
         return [torch.zeros_like(x) for x in (q, k, v)]
     request, method = dispatch.completed(request), method_of(settings)
+    was_dense = saved is not None and (is_short(request) or _sdpa_ran(settings, lse))
+    if saved is not None and not was_dense and fp32.is_rounded(request):
+        return fp32.gradients(request, [out, d_out, lse, d_lse], lambda half, *xs: backward(half, blocks, saved, *xs))
     if saved is None:
         plan = Plan(request.problem(blocks))
-    elif is_short(request) or _sdpa_ran(settings, lse):  # so the forward pass is done again, with every block
+    elif was_dense:  # so the forward pass is done again, with every block
         plan, out, lse = Plan(request.whole()), out.clone(), lse.clone()
         dispatch.forward(plan.problem, out, lse)
     elif not method.saves(settings):  # no gradient was expected, so the forward pass is done again

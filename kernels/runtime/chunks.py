@@ -48,7 +48,9 @@ def key_heads_at_once(request: Request) -> int:
     blocks = group * cdiv(seqlen_q, settings.block_size[0]) * cdiv(seqlen_k, settings.block_size[1])
     queries, keys = group * seqlen_q * dim * q.element_size(), seqlen_k * (dim + value_dim) * q.element_size()
     quantized = keys if PRECISIONS[settings.precision].quantizes else 0
-    workspace = 3 * blocks + quantized + method_of(settings).workspace(request)  # 3: the pattern and its lists
+    rounded = 2 * (queries + keys) if q.dtype == torch.float32 and q.is_cuda else 0  # see `fp32.py`
+    # 3: the pattern and its lists
+    workspace = 3 * blocks + quantized + rounded + method_of(settings).workspace(request)
     count = math.prod(k.shape[:2])
     budget = min(MOST_BYTES, max(ALWAYS_FITS, count * BUDGET * (queries + keys)))
     return max(1, min(count, int(budget // workspace)))

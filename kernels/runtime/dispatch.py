@@ -41,6 +41,7 @@ class _Job(Generic[T]):
     test: Callable[[Backend], None]
     run: Callable[[Backend], T]
     needs_kernels: bool = False  # whether dense attention takes over in place of the plain backend
+    takes_fp32: bool = False  # whether `takes` decides that. Otherwise fp32 is left to the plain backend
 
 
 @contextlib.contextmanager
@@ -53,8 +54,8 @@ def only(backend: Name) -> Iterator[None]:
         forced.pop()
 
 
-def fastest(x: Tensor) -> Name:
-    return forced[-1] if forced else backends.available(x.device, x.dtype)[0]
+def fastest(x: Tensor, dtype: torch.dtype | None = None) -> Name:
+    return forced[-1] if forced else backends.available(x.device, dtype or x.dtype)[0]
 
 
 def needs_kernels(request: Request) -> bool:
@@ -69,6 +70,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, needs_kernels: bool = Fa
         lambda backend: self_test.check_forward(backend, problem),
         lambda backend: backend.forward(problem, out, lse),
         needs_kernels,
+        takes_fp32=True,
     )
     return _first_that_works(problem.q, job)[0]
 
@@ -79,6 +81,7 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
         lambda backend: backend.takes_backward(problem),
         lambda backend: self_test.check_backward(backend, problem),
         lambda backend: backend.backward(problem, out, d_out, lse, d_lse),
+        takes_fp32=True,
     )
     return _first_that_works(problem.q, job)[1]
 
@@ -171,7 +174,7 @@ def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
         name = forced[-1] if job.takes(backends.load(forced[-1])) else "portable"
         return name, job.run(backends.load(name))
     errors: dict[Name, Exception] = {}
-    names = backends.available(x.device, x.dtype)
+    names = backends.available(x.device, torch.float16 if job.takes_fp32 and x.dtype == torch.float32 else x.dtype)
     for name in names:
         if verdicts.get((x.device, name, job.variant)):
             continue

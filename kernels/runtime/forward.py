@@ -1,5 +1,7 @@
 """One attention call: split it into chunks, plan each with its method, and run the kernel."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,7 +10,7 @@ from ..methods import method_of
 from ..spec.lengths import why_short_alone
 from ..spec.reasons import DenseFallback, OutOfMemory
 from ..spec.request import Heads, Plan, Request, Tensors
-from . import dispatch, first_call, records, replay, reuse
+from . import dispatch, first_call, fp32, records, replay, reuse
 from .carried import Slot
 from .chunks import in_chunks
 from .dense import attend_to_all, blank_results, dense, empty_output, results
@@ -72,6 +74,8 @@ def forward_listed(request: Request, index: Tensor, counts: Tensor | None, out: 
 
 def _attend(request: Request, out: Tensor, lse: Tensor, recorder: records.Recorder | None) -> Tensors:
     """Runs one chunk. It returns by name, as a replay needs, what the op, a later step and the recorder want."""
+    if fp32.is_rounded(request):
+        return fp32.attend(request, out, lse, functools.partial(_attend, recorder=recorder))
 
     def attend(recorder: records.Recorder | None = None) -> Tensors:
         plan, path = dispatch.solve(request, out, lse)

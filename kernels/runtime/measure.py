@@ -12,7 +12,7 @@ from ..primitives.reference import spread_out, weighted_values, widened
 from ..spec.masks import HIDING_BIAS, Mask
 from ..spec.modifiers import capped
 from ..spec.pattern import FULL, PARTIAL, SKIP, SUMMARY, for_heads, per_block
-from ..spec.planning import FLOOR, PROBES
+from ..spec.planning import FLOOR, PROBES, Segments
 from ..spec.problem import Problem
 from ..spec.request import Request
 from .chunks import in_chunks
@@ -59,17 +59,10 @@ def by_chunk(error: Callable[[Request, Tensor], Tensor], request: Request, out: 
 
 def sampled_error(request: Request, out: Tensor) -> Tensor:
     """Returns each head's error (batch, heads) on sampled rows, which SDPA computes. The worst segment counts."""
-    (batch, heads, seqlen_q, _), valid, device = request.q.shape, request.valid_queries, out.device
-    states = request.states(request.mask) if request.mask.may_pack else out
-    segments = find_segments(request.problem(None), states, None if valid is None else ~valid, RECORDING)
-    rows = (segments.probes.long() if segments else spread_out(PROBES, seqlen_q, device, RECORDING)[None, None])[
-        ..., None
-    ]
-    b, h = torch.arange(batch, device=device).view(-1, 1, 1, 1), torch.arange(heads, device=device).view(-1, 1, 1)
-    keys, mask = torch.arange(request.k.shape[2], device=device), request.mask
+    (rows, segments), heads, mask = sampled_rows(request), request.q.shape[1], request.mask
     if mask.floor is not None:  # SDPA must round the logits with the bias as it was given
         mask = dataclasses.replace(mask, floor=torch.zeros_like(mask.floor))
-    bias = mask.restrict(keys.new_zeros(1, 1, 1, len(keys), dtype=torch.float32), b, h, rows, keys)
+    bias = bias_of(mask, rows, request.q, request.k)
     is_masked = mask.depends_on_query or mask.values is not None  # with no mask, SDPA can take its fastest kernel
     queries, got = (x.take_along_dim(rows, 2) for x in (request.q, out))
 
@@ -80,7 +73,26 @@ def sampled_error(request: Request, out: Tensor) -> Tensor:
         added = bias.to(out.dtype) if is_masked else None
         return private.sdpa(queries, request.k, v, added, scale=request.scale, enable_gqa=True)
 
-    want, spreads = _with_spreads(request.v, attend)
+    return worst_error(got, *_with_spreads(request.v, attend), segments)
+
+
+def sampled_rows(request: Request) -> tuple[Tensor, Segments | None]:
+    """Returns the rows (batch or 1, heads or 1, count, 1), and the segments that they lie in."""
+    q, valid = request.q, request.valid_queries
+    states = request.states(request.mask) if request.mask.may_pack else q
+    segments = find_segments(request.problem(None), states, None if valid is None else ~valid, RECORDING)
+    rows = segments.probes.long() if segments else spread_out(PROBES, q.shape[2], q.device, RECORDING)[None, None]
+    return rows[..., None], segments
+
+
+def bias_of(mask: Mask, rows: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """Returns what the mask adds to the logits of those rows, in fp32."""
+    b, h, keys = (torch.arange(size, device=q.device) for size in (*q.shape[:2], k.shape[2]))
+    zeros = keys.new_zeros(1, 1, 1, len(keys), dtype=torch.float32)
+    return mask.restrict(zeros, b.view(-1, 1, 1, 1), h.view(-1, 1, 1), rows, keys)
+
+
+def worst_error(got: Tensor, want: Tensor, spreads: Tensor, segments: Segments | None) -> Tensor:
     if segments is None:
         return _error(got, want, spreads)
     each = [_error(got, want, spreads, segments.of_probes == i) for i in range(segments.members.shape[3] - 1)]

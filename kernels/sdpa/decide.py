@@ -29,9 +29,9 @@ def reason_to_stay_dense(
 ) -> Reason | None:
     """`dtype` is the result's, `by_row` says whether the mask differs between queries, and `grid` is the graph's."""
     return (
-        _unfit_tensors(call, dtype)
+        _unfit_tensors(call, dtype, settings)
         or too_short(_size(call, by_row), settings)
-        or _no_fast_kernel(call.query.device, dtype, settings)
+        or _no_fast_kernel(call.query.device, settings)
         or _unfit_arguments(call)
         or sharded.reason_to_stay_dense(call)
         or _unfit_for_method(call, settings, by_row or call.is_causal, trains, grid)
@@ -90,7 +90,7 @@ def _size(call: Attention, by_row: bool) -> Size:
     return size._replace(heads=None) if sharded.is_sharded(call.query) else size
 
 
-def _unfit_tensors(call: Attention, dtype: torch.dtype) -> Reason | None:
+def _unfit_tensors(call: Attention, dtype: torch.dtype, settings: Settings) -> Reason | None:
     q, k, v = call.query, call.key, call.value
     if any(x.is_nested for x in (q, k, v)):
         return reasons.Nested()
@@ -98,7 +98,8 @@ def _unfit_tensors(call: Attention, dtype: torch.dtype) -> Reason | None:
         return reasons.UnusualArguments("the inputs are not ordinary strided tensors")
     if not (q.is_cuda or q.is_cpu) or dtype not in DTYPES:
         return reasons.NoKernel(f"there is no sparse kernel for {dtype} on {q.device.type}")
-    if q.is_cuda and dtype not in (torch.bfloat16, torch.float16):
+    is_rounded = dtype == torch.float32 and method_of(settings).stands_for_dense  # see `runtime/fp32.py`
+    if q.is_cuda and dtype not in (torch.bfloat16, torch.float16) and not is_rounded:
         return reasons.WideType(dtype)
     return _unfit_shapes(q.shape, k.shape, v.shape)
 
@@ -114,11 +115,11 @@ def _unfit_shapes(q: torch.Size, k: torch.Size, v: torch.Size) -> Reason | None:
     return None
 
 
-def _no_fast_kernel(device: torch.device, dtype: torch.dtype, settings: Settings) -> Reason | None:
+def _no_fast_kernel(device: torch.device, settings: Settings) -> Reason | None:
     """Plain PyTorch is slower than dense on a GPU. A preset takes it all the same, because a model may need it."""
     if device.type != "cuda" or not method_of(settings).stands_for_dense:
         return None
-    if available(device, dtype) == ("plain",):
+    if available(device, torch.float16) == ("plain",):
         return reasons.NoKernel("the GPU kernels need an NVIDIA card of compute capability 8.0 or later")
     return _why_no_triton()
 

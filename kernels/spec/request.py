@@ -94,7 +94,8 @@ class Request:
     def problem(self, blocks: Tensor | None) -> Problem:
         """Returns the problem in the tokens' own order. `blocks` may be broadcast, or left to be set."""
         block_size, precision = self.settings.block_size, PRECISIONS[self.settings.precision]
-        if self.softcap is not None:  # 8 bits need centred keys, which would move the cap
+        # 8 bits need centred keys, which would move a softcap. A GPU has fp32 only where nothing may be rounded.
+        if self.softcap is not None or (self.q.is_cuda and self.q.element_size() > 2):
             precision = NATIVE
         rows = cdiv(self.q.shape[2], block_size[0])
         if blocks is not None and blocks.shape[:3] != (*self.q.shape[:2], rows) and blocks.shape[2] <= rows:

@@ -65,7 +65,7 @@ def test_a_sink_takes_all_the_weight_of_a_hidden_row(fill):
 @pytest.mark.parametrize("form", ["softcap", "key_bias"])
 def test_modified_attention_goes_sparse_within_the_target_and_trains(device, form):
     tensors = device.put(*clustered(1, 2, 2048, 64))
-    given = {"softcap": 8.0} if form == "softcap" else {"mask": device.put(key_bias(1, 2048))}
+    given = {"softcap": 5.0} if form == "softcap" else {"mask": device.put(3 * key_bias(1, 2048))}
     with sc.record(verify=True) as log:
         out = ours(*tensors, **given)
     (call,), errors = log.calls, centred_errors(out, want := exact(*tensors, **given))
@@ -97,25 +97,39 @@ def planned(tensors, softcap, mask, **options):
     return problem
 
 
-def test_the_summaries_gradients_are_those_of_the_forward_pass():
-    """By finite differences in fp64, with the clusters fixed. The step must outweigh the log weights' rounding."""
+def test_the_summaries_and_their_gradients_follow_the_definition():
     tensors, mask = list(torch.randn(3, 1, 2, 384, 16, dtype=torch.float64)), key_bias(2, 384).double()
     tensors[0] += 1
-    d_out = torch.randn_like(tensors[0])
-
-    def run(tensors, clusters=None):
-        problem = planned(tensors, 1.5, mask)
-        summarised = PLANNER.summarise(problem, None, None, None, clusters)
-        problem.summaries, (out, lse) = summarised.summaries, dense.empty_output(*tensors[::2])
-        dispatch.forward(problem, out, lse)
-        return problem, summarised, out, lse
-
-    problem, summarised, out, lse = run(tensors)
+    problem, (out, lse), d_out = (
+        planned(tensors, 1.5, mask),
+        dense.empty_output(*tensors[::2]),
+        torch.randn_like(tensors[0]),
+    )
+    summarised = PLANNER.summarise(problem, None, None, None)
+    problem.summaries = summarised.summaries
+    dispatch.forward(problem, out, lse)
     found = summary_backward.backward(problem, summarised, None, [out, d_out, lse, torch.zeros_like(lse)])
-    for i, gradient in enumerate(found):
-        step = 0.02 * gradient / gradient.square().mean().sqrt()
-        ends = [run([x + sign * step * (j == i) for j, x in enumerate(tensors)], summarised.clusters)[2] for sign in (1, -1)]
-        assert float(((ends[0] - ends[1]) * d_out).sum() / 2) == pytest.approx(float((gradient * step).sum()), rel=5e-3)
+
+    def cap(products):
+        return 1.5 * torch.tanh(products * 0.25 / 1.5)
+
+    def defined(q, k, v):
+        """Dimensions are batch, head, cluster, block, key and channel. A cluster is 128 queries."""
+        centres, variances = (x[:, :, :3, None, None].double() for x in summarised.clusters[:2])
+        keys, values, bias = (x.unflatten(2, (-1, 32))[:, :, None] for x in (k, v, mask.mT.clamp(min=-1e4)))
+        logits = cap((centres * keys).sum(5, keepdim=True)) + bias
+        key, value = ((logits.softmax(4) * x).sum(4, keepdim=True) for x in (keys, values))
+        at_centre = cap((centres * key).sum((4, 5)))
+        raised = (logits.softmax(4) * variances * (keys - key).square()).sum((4, 5)) * 0.25**2 / 2
+        log_weights = logits.logsumexp((4, 5)) - at_centre + raised.clamp(max=2) * (1 - (at_centre / 1.5) ** 2) ** 2
+        is_dropped = (problem.blocks == SUMMARY)[:, :, :, None]
+        far = cap(q.unflatten(2, (3, -1)) @ key[..., 0, :].mT) + log_weights[:, :, :, None]
+        near = (cap(q @ k.mT) + mask).unflatten(2, (3, -1)).masked_fill(is_dropped.repeat_interleave(32, 4), -math.inf)
+        weights = torch.cat([near, far.masked_fill(~is_dropped, -math.inf)], 4).softmax(4)
+        return (weights[..., :384] @ v[:, :, None] + weights[..., 384:] @ value[..., 0, :]).flatten(2, 3)
+
+    for got, want in zip([out, *found], gradients(defined, tensors, d_out)):
+        assert_close(got, want, 2e-3)
 
 
 @needs_interpreter

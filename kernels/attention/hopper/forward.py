@@ -223,7 +223,7 @@ def sparse_attn_hopper_forward(
 def supports(problem: Problem) -> bool:
     dim = problem.q.shape[3]
     streamed = (problem.k, problem.v, *(problem.summaries or ())[:2])
-    if problem.softcap is not None or (problem.is_narrow and not problem.summaries):
+    if problem.softcap is not None or problem.q.element_size() > 2 or (problem.is_narrow and not problem.summaries):
         return False
     return dim == problem.v.shape[3] and 32 < dim <= 128 and all(map(can_stream, streamed))
 

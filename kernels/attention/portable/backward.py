@@ -11,6 +11,7 @@ from ...primitives.tiles import (
     address,
     apply_mask,
     capped,
+    dot,
     load_rows,
     mask_arguments,
     place,
@@ -83,13 +84,13 @@ def sparse_attn_backward_dq(
             valid = None if kind == FULL else columns < seqlen_k
             keys = load_rows(k, b, h // group, columns, valid, dims, HEAD_DIM)
             values = load_rows(v, b, h // group, columns, valid, value_dims, VALUE_DIM)
-            unmasked = capped(tl.dot(queries, keys.T), cap)
+            unmasked = capped(dot(queries, keys.T), cap)
             s = unmasked
             if kind == PARTIAL:
                 visible = kept_keys(narrow_blocks, mask, b, h, tile * HELD, columns, seqlen_k)[None, :]
                 s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], seqlen_q, seqlen_k, scale, visible)
-            ds = tl.exp2(s * (scale * LOG2E) - log_sum[:, None]) * (tl.dot(d_rows, values.T) - delta[:, None])
-            acc = tl.dot(through_cap(ds, unmasked, cap).to(keys.dtype), keys, acc)
+            ds = tl.exp2(s * (scale * LOG2E) - log_sum[:, None]) * (dot(d_rows, values.T) - delta[:, None])
+            acc = dot(through_cap(ds, unmasked, cap).to(keys.dtype), keys, acc)
     store_rows(dq, b, h, rows, rows < seqlen_q, dims, HEAD_DIM, acc * scale)
 
 
@@ -120,21 +121,24 @@ def sparse_attn_backward_dkv(
             queries = load_rows(q, b, h, rows, rows < seqlen_q, dims, HEAD_DIM)
             d_rows = load_rows(d_out, b, h, rows, rows < seqlen_q, value_dims, VALUE_DIM)
             log_sum, delta = load_statistics(stats, b, h, rows)
-            unmasked = capped(tl.dot(keys, queries.T), cap)
+            unmasked = capped(dot(keys, queries.T), cap)
             s = unmasked
             if kind == PARTIAL:
                 visible = kept_keys(narrow_blocks, mask, b, h, first_row, columns, seqlen_k)[:, None]
                 s = apply_mask(s, mask, b, h, rows[None, :], columns[:, None], seqlen_q, seqlen_k, scale, visible)
             p = tl.exp2(s * (scale * LOG2E) - log_sum[None, :])
-            d_values = tl.dot(p.to(d_rows.dtype), d_rows, d_values)
-            ds = p * (tl.dot(values, d_rows.T) - delta[None, :])
-            d_keys = tl.dot(through_cap(ds, unmasked, cap).to(queries.dtype), queries, d_keys)
+            d_values = dot(p.to(d_rows.dtype), d_rows, d_values)
+            ds = p * (dot(values, d_rows.T) - delta[None, :])
+            d_keys = dot(through_cap(ds, unmasked, cap).to(queries.dtype), queries, d_keys)
     store_rows(dk, b, key_head, columns, columns < seqlen_k, dims, HEAD_DIM, d_keys * scale)
     store_rows(dv, b, key_head, columns, columns < seqlen_k, value_dims, VALUE_DIM, d_values)
 
 
-def launch_settings(width: int) -> dict[str, int]:
+def launch_settings(width: int, is_fp32: bool = False) -> dict[str, int]:
     """A program holds HELD tokens of one side and streams the other past them. Sized for 99 KB of shared memory."""
+    if is_fp32:
+        tile = 32 if width <= 64 else 16
+        return {"HELD": tile, "STREAMED": tile, "num_warps": 2, "num_stages": 1}
     if width > 128:
         return {"HELD": 32, "STREAMED": 32, "num_warps": 4, "num_stages": 1}
     return {"HELD": 64, "STREAMED": 64 if width <= 64 else 32, "num_warps": 4, "num_stages": 2}
@@ -151,7 +155,8 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
         problem.k.shape[1:3],
         problem.head_sizes,
     )
-    stats, settings = row_statistics(problem, out, d_out, lse, d_lse), launch_settings(max(sizes))
+    stats = row_statistics(problem, out, d_out, lse, d_lse)
+    settings = launch_settings(max(sizes), problem.q.dtype == torch.float32)
     dq, dk, dv = (torch.empty_like(x) for x in (problem.q, problem.k, problem.v))
     tensors = map(strided, (problem.q, d_out, stats, problem.k, problem.v))
     inputs = (*tensors, mask_arguments(problem.mask), strided(problem.narrow_blocks))

@@ -16,6 +16,7 @@ from ...primitives.tiles import (
     address,
     apply_mask,
     capped,
+    dot,
     load_rows,
     mask_arguments,
     online_softmax,
@@ -27,7 +28,7 @@ from ...primitives.tiles import (
     thread_sums,
     tokens_in,
 )
-from ...spec.pattern import cdiv
+from ...spec.pattern import cdiv, padded
 from ...spec.problem import Problem
 from ..lists import (
     FULL,
@@ -90,7 +91,7 @@ def _add_values(accs, alpha, p, v, b, h, columns, valid, VALUE_DIM: tl.constexpr
             of_tile = tl.dot(p.to(tl.float16), values, out_dtype=tl.float16)
             panel = tl.fma(accs[j], alpha[:, None], of_tile.to(tl.float32))
         else:
-            panel = tl.dot(p.to(values.dtype), values, accs[j] * alpha[:, None])
+            panel = dot(p.to(values.dtype), values, accs[j] * alpha[:, None])
         added += (panel,)  # type: ignore[assignment]
     return added
 
@@ -151,7 +152,7 @@ def _attend(
             k = load_rows(source.k, b, key_head, columns, valid, dims, HEAD_DIM)
             scale_log2 = tl.full([TILE_Q], LOG2E, tl.float32) * scale
             if int8 is None:
-                s = capped(tl.dot(queries, k.T), cap)
+                s = capped(dot(queries, k.T), cap)
             else:
                 s = _int8_mma(queries, k, RAISED and kind == FULL)
                 q_scales = tl.where(
@@ -235,9 +236,19 @@ def key_arguments(prepared: Prepared) -> tuple[Keys, Keys | None]:
     return Keys(strided(prepared.k), strided(prepared.v)), summaries
 
 
+def supports(problem: Problem) -> bool:
+    """In fp32 the kernels attend to listed blocks, and no more."""
+    return problem.q.element_size() == 2 or not (
+        problem.summaries or problem.is_narrow or problem.narrow_blocks is not None
+    )
+
+
 def launch_settings(problem: Problem, prepared: Prepared, redo: bool) -> dict[str, Any]:
     """Every card gives a thread 255 registers, which set the tiles. Its shared memory sets the stages."""
     width, mask, fp16_sums = max(problem.head_sizes), problem.mask, prepared.ranges is not None
+    if problem.q.element_size() > 2:
+        rows = min(64, 4096 // padded(width))
+        return {"TILE_Q": rows, "TILE_K": min(32, rows), "FROZEN": False, "num_warps": rows // 16, "num_stages": 1}
     pair_bytes = mask.values.element_size() if mask.values is not None and mask.values.shape[2] > 1 else 0
     # A warp reads every key from shared memory, so it holds 32 rows unless something else needs the registers.
     rows = 16 if width > 128 or fp16_sums or pair_bytes or mask.labels is not None or redo else 32
