@@ -47,6 +47,7 @@ def test_every_kernel_fits_a_geforce():
     [
         (89, ["padded:64", "biased:64", "biased_training:64", "--lower-only"]),
         (120, ["cross:256", "biased:256", "biased_training:256", "--lower-only"]),
+        (89, ["modified:128", "fp32:128", "fp32:256", "--lower-only", "--only=forward|backward|summari"]),
         (80, ["presets:64"]),
         (90, ["rules:256", "--lower-only"]),
         pytest.param(100, ["biased_training:128", "--lower-only"], marks=pytest.mark.slow),

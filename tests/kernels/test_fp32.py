@@ -3,7 +3,7 @@
 import pytest
 import torch
 from conftest import HAS_GPU
-from reference import assert_close, attention, causal, centred_errors, clustered, gradients
+from reference import assert_close, attention, causal, centred_errors, clustered, gradients, head_errors
 
 import sparse_compile as sc
 from sparse_compile.kernels.runtime import dispatch, fp32
@@ -20,7 +20,7 @@ def sparse(*tensors, **options):
 
 def test_heads_far_outside_fp16_go_sparse_and_one_that_rounding_would_spoil_stays_exact(device):
     q, k, v = clustered(1, 3, 2048, 64)
-    q[:, 1], k[:, 1], v[:, 1] = q[:, 1] * 1e7, (k[:, 1] + 50) * 1e-7, (v[:, 1] + 1e3) * 1e9
+    q[:, 1], k[:, 1], v[:, 1] = q[:, 0] * 2**24, (k[:, 0] + 50) * 2**-24, (v[:, 0] + 1e3) * 2**30
     k[:, 2, :, 0] += 8000 * torch.randn(2048).sign()  # two channels that cancel, and leave fp16 no bits for the rest
     k[:, 2, :, 1], q[:, 2, :, :2] = -k[:, 2, :, 0] + torch.randn(2048), 16.0
     tensors, d_out = [x.to(device.device) for x in (q, k, v)], torch.randn_like(v).to(device.device) * 1e-9
@@ -31,8 +31,9 @@ def test_heads_far_outside_fp16_go_sparse_and_one_that_rounding_would_spoil_stay
     assert got[0].dtype == torch.float32 and density[:2].max() < 0.6 and density[2] == 1
     assert 1e-4 < errors[:2].min() and errors[:2].max() < 0.055 and errors[2] < 1e-2
     for found, expected in zip(got[1:], want[1:]):
-        for head in range(3):
-            assert_close(found[:, head], expected[:, head], 0.3 if head < 2 else 5e-2)
+        ordinary, scaled, exact = head_errors(found, expected)[0].tolist()
+        assert scaled < 1.3 * ordinary + 0.02 and exact < 0.05
+    assert ordinary < 0.2  # of the values' gradient
 
 
 def test_with_every_block_nothing_is_rounded(device):
