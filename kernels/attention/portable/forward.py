@@ -28,7 +28,7 @@ from ...primitives.tiles import (
     thread_sums,
     tokens_in,
 )
-from ...spec.pattern import cdiv, padded
+from ...spec.pattern import cdiv
 from ...spec.problem import Problem
 from ..lists import (
     FULL,
@@ -247,8 +247,8 @@ def launch_settings(problem: Problem, prepared: Prepared, redo: bool) -> dict[st
     """Every card gives a thread 255 registers, which set the tiles. Its shared memory sets the stages."""
     width, mask, fp16_sums = max(problem.head_sizes), problem.mask, prepared.ranges is not None
     if problem.q.element_size() > 2:
-        rows = min(64, 4096 // padded(width))
-        return {"TILE_Q": rows, "TILE_K": min(32, rows), "FROZEN": False, "num_warps": rows // 16, "num_stages": 1}
+        rows = 16 if width > 128 else 32
+        return {"TILE_Q": rows, "TILE_K": rows, "FROZEN": False, "num_warps": rows // 16, "num_stages": 1}
     pair_bytes = mask.values.element_size() if mask.values is not None and mask.values.shape[2] > 1 else 0
     # A warp reads every key from shared memory, so it holds 32 rows unless something else needs the registers.
     rows = 16 if width > 128 or fp16_sums or pair_bytes or mask.labels is not None or redo else 32
