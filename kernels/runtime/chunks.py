@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..methods import method_of
 from ..spec.pattern import cdiv
+from ..spec.planning import PROBES
 from ..spec.precision import PRECISIONS
 from ..spec.request import Heads, Request, Tensors
 
@@ -48,7 +49,8 @@ def key_heads_at_once(request: Request) -> int:
     blocks = group * cdiv(seqlen_q, settings.block_size[0]) * cdiv(seqlen_k, settings.block_size[1])
     queries, keys = group * seqlen_q * dim * q.element_size(), seqlen_k * (dim + value_dim) * q.element_size()
     quantized = keys if PRECISIONS[settings.precision].quantizes else 0
-    rounded = 2 * (queries + keys) if q.dtype == torch.float32 and q.is_cuda else 0  # see `fp32.py`
+    # `fp32.py` makes copies, and holds a few matrices of logits for its sampled rows.
+    rounded = 2 * (queries + keys) + 16 * group * PROBES * seqlen_k if q.dtype == torch.float32 and q.is_cuda else 0
     # 3: the pattern and its lists
     workspace = 3 * blocks + quantized + rounded + method_of(settings).workspace(request)
     count = math.prod(k.shape[:2])

@@ -156,8 +156,8 @@ class Mask:
         """Apply the mask to the logits of the pairs that the four index tensors name, once broadcast."""
 
         def at(x: Tensor, last: Tensor) -> Tensor:
-            index = (batch, head, rows, last)
-            return x[tuple(i.clamp(max=n - 1) if n > 1 else i.new_zeros(()) for i, n in zip(index, x.shape))]
+            index = (batch, head, rows, last)  # the host would read an index that has no dimensions
+            return x[tuple(i.clamp(max=n - 1) if n > 1 else i.new_zeros(1) for i, n in zip(index, x.shape))]
 
         zero = columns.new_zeros(())
         if self.values is not None and self.floor is not None:
