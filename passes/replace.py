@@ -12,7 +12,8 @@ from sparse_compile.kernels.methods import Settings, method_of
 from sparse_compile.kernels.sdpa import decide, sharded
 from sparse_compile.kernels.sdpa.arguments import Attention
 from sparse_compile.kernels.sdpa.lower import sparse_attention
-from sparse_compile.kernels.spec.reasons import Nested
+from sparse_compile.kernels.spec.modifiers import UNMODIFIED, Modifiers
+from sparse_compile.kernels.spec.reasons import Nested, UnknownFeature
 from sparse_compile.kernels.spec.shapes import same
 
 from . import graph
@@ -27,7 +28,13 @@ from .site import Site
 
 
 def replace_attention(
-    node: Node, call: Attention, settings: Settings, scope: Scope, module: str, dtype: torch.dtype | None = None
+    node: Node,
+    call: Attention,
+    settings: Settings,
+    scope: Scope,
+    module: str,
+    dtype: torch.dtype | None = None,
+    modifiers: Modifiers = UNMODIFIED,
 ) -> Site:
     """`node` computes `call`, in `dtype` where that is wider than its result's."""
     result, mask = value(node), call.attn_mask
@@ -50,8 +57,10 @@ def replace_attention(
     reason = decide.reason_to_stay_dense(fake, result.dtype, settings, by_row, result.requires_grad, grid)
     if not reason and dtype != result.dtype and result.is_cuda:
         reason = WideScores()
-    if not reason and mask is not None and fake.attn_mask.is_floating_point() and is_bias(mask, scope.inputs):
+    if not reason and mask is not None and fake.attn_mask.is_floating_point() and is_bias(mask, settings, scope.inputs):
         reason = BIAS
+    if not reason and is_sharded and modifiers.are_used:
+        reason = UnknownFeature("a softcap or sinks, on DTensors")
     if reason:
         return Site(module, False, reason, decide.describe_shape(fake))
 
@@ -59,12 +68,13 @@ def replace_attention(
     if isinstance(fake.scale, Tensor):
         query, fake.scale = graph.inline(with_scale_inside, (call.query, call.scale), node)[0], None
         call = dataclasses.replace(call, query=query)
-    constants = (fake.scale, fake.is_causal, dtype, decide.settings_text(settings, result.requires_grad))
+    text = decide.settings_text(decide.for_modifiers(settings, modifiers), result.requires_grad)
+    constants = (fake.scale, fake.is_causal, dtype, text)
     replaced: list[Node] = []
     if is_sharded:
         out = _insert_sharded(node, call, (*constants, None, module))
     else:
-        out, replaced = _insert_op(node, call, factors, source, (*constants, module), scope)
+        out, replaced = _insert_op(node, call, factors, source, (*constants, module), scope, modifiers)
     if (buffer := node.kwargs.get("out")) is not None:
         out = graph.inline(Tensor.copy_, (buffer, out), node)[0]
     graph.replace(node, out)
@@ -107,13 +117,14 @@ def _insert_op(
     source: grids.GridSource | None,
     constants: Any,
     scope: Scope,
+    modifiers: Modifiers,
 ) -> tuple[Node, list[Node]]:
     """Returns the result, and the nodes that it no longer reads."""
     key, val, repeats = unrepeated(call.query, call.key, call.value, node, scope.effects)
     result = value(node)
     is_overwritten = graph.may_train(node) and bool(scope.effects.writers(node))
 
-    def lowered(q: Tensor, k: Tensor, v: Tensor, mask: Any, parts: Any, grid: Any) -> Tensor:
+    def lowered(q: Tensor, k: Tensor, v: Tensor, mask: Any, parts: Any, sinks: Any, grid: Any) -> Tensor:
         if repeats:
             k, v = (x.squeeze(2) if x.dim() == 5 else x for x in (k, v))
         rows = rules = None
@@ -121,13 +132,15 @@ def _insert_op(
             mask, rows, rules = mask_factors.assemble(*parts, q, k)  # type: ignore[call-arg]
         scale, is_causal, dtype, text, module = constants
         grid = grid and grids.read_grid(*grid)
-        out = sparse_attention(q, k, v, mask, rules, scale, is_causal, dtype, text, grid, module)
+        out = sparse_attention(
+            q, k, v, mask, rules, scale, is_causal, dtype, text, grid, module, modifiers=modifiers._replace(sinks=sinks)
+        )
         out = out if rows is None else torch.where(rows, out, torch.zeros_like(out))
         out = out.to(result.dtype, copy=True) if is_overwritten or dtype != result.dtype else out
         return out.flatten(0, 1) if out.dim() > result.dim() else out  # hand-written, with the heads in the batch
 
     mask, parts = (None, (factors.keys, factors.rows, factors.rules)) if factors else (call.attn_mask, None)
-    operands = (call.query, key, val, mask, parts)
+    operands = (call.query, key, val, mask, parts, modifiers.sinks)
     if graph.may_train(node):
         operands = apart_from_later_writes(operands, node, scope)
     out, _ = graph.inline(lowered, (*operands, source and tuple(source)), node)

@@ -176,7 +176,9 @@ class _Visit:
     def _handwritten(self, found: handwritten.Match) -> Site:
         with graph.tentatively(found.result):
             call, path = handwritten.operands(found), self.place.path(found.result)
-            site = replace_attention(found.result, call, self.rewriter.settings, self.scope, path, found.dtype)
+            site = replace_attention(
+                found.result, call, self.rewriter.settings, self.scope, path, found.dtype, found.modifiers
+            )
         if site.rewritten:
             graph.erase_unused(found.inner)
         return site

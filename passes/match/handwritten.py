@@ -1,4 +1,4 @@
-"""Recognises attention written as a product, a softmax and a product, and proves that SDPA would mean the same."""
+"""Recognises attention written as a product, a softmax and a product, and proves that our op would mean the same."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from sparse_compile.kernels.sdpa.arguments import Attention
+from sparse_compile.kernels.spec.modifiers import Modifiers
 from sparse_compile.kernels.spec.reasons import Nested, Reason
 from sparse_compile.kernels.spec.shapes import same
 
@@ -16,7 +17,7 @@ from ..effects import Effects
 from ..graph import argument, constant, name, value
 from ..operands.scalars import is_numpy_input
 from ..reasons import Unprovable
-from . import logits, products
+from . import logits, products, sinks
 from .logits import Fill
 
 SOFTMAXES = ("softmax", "safe_softmax", "special_softmax")
@@ -34,6 +35,7 @@ class Match(NamedTuple):
     dtype: torch.dtype  # to compute in
     is_frozen: bool  # whether the weights are made without gradients
     power: tuple[Node, int] | None  # a further factor of the scale, and its exponent
+    modifiers: Modifiers
     folded: tuple[str, ...] = ()  # the operands that are (batch x heads, tokens, dim) while the mask has heads apart
     heads: int = 1
 
@@ -50,16 +52,19 @@ def match(softmax: Node, effects: Effects) -> Match | Reason | None:
         return None
     if weights.is_nested:
         return Nested() if _lies_between_products(softmax) else None
-    after = _weighted_sum(softmax)
-    if not after or not (scores := logits.read(softmax, effects)):
+    sink = sinks.read(softmax)
+    middle = sink.nodes if sink else [softmax]
+    after, source = _weighted_sum(middle[-1]), sink.logits if sink else argument(softmax, 0, "input")
+    if not after or not (scores := logits.read(source, middle[0], effects)):
         return _UNPROVABLE if _lies_between_products(softmax) else None
-    inner, result = [*scores.nodes, softmax, *after[:-1]], after[-1]
+    inner, result = [*scores.nodes, *middle, *after[:-1]], after[-1]
     first, values = products.read(inner[0]), products.factors(result)[1]
     assert first is not None
     mask, power = scores.masking and scores.masking.mask, scores.scaling and scores.scaling.power
     mask_node = mask.condition if isinstance(mask, Fill) else mask
     reads = [(first.left, inner[0]), (first.right, inner[0]), (values, result)]
     reads += [(x, step.node) for x, step in ((mask_node, scores.masking), (power and power[0], scores.scaling)) if step]
+    reads += [(sink.column, middle[0])] if sink else []
     if reason := _fallback_reason(inner, result, reads, effects):
         return reason
 
@@ -68,18 +73,26 @@ def match(softmax: Node, effects: Effects) -> Match | Reason | None:
     )
     switches = effects.switches_gradients(inner[0], result)
     is_frozen = switches and not value(inner[-1]).requires_grad
-    if switches and not is_frozen and not _passes_gradients(inner, effects):
+    if switches and (sink or (not is_frozen and not _passes_gradients(inner, effects))):
         return Unprovable("a part of it runs without gradients")
     dtype = torch.promote_types(value(inner[0]).dtype, value(result).dtype)
     # q and k that were widened only for their product lose nothing in the op, which sums in fp32.
     if not power and all(_is_widened(x, value(result).dtype, inner[0], effects) for x in first[:2]):
         dtype = value(result).dtype if dtype == torch.float32 else dtype
-    found = Match(call, first.is_transposed, result, inner, dtype, is_frozen, power)
-    if all(same(value(node).shape, weights.shape) for node in inner):
-        return found
-    return _with_heads_unfolded(found, value(mask_node)) or Unprovable(
-        "its mask or a view changes the shape of its logits"
+    found = Match(
+        call,
+        first.is_transposed,
+        result,
+        inner,
+        dtype,
+        is_frozen,
+        power,
+        Modifiers(scores.softcap, sink and sink.column),
     )
+    if all(same(value(node).shape, value(middle[-1]).shape) for node in (*scores.nodes, *after[:-1])):
+        return found
+    unfolded = None if sink else _with_heads_unfolded(found, value(mask_node))
+    return unfolded or Unprovable("its mask or a view changes the shape of its logits")
 
 
 def operands(found: Match) -> Attention:
@@ -191,7 +204,7 @@ def _weighted_sum(softmax: Node) -> list[Node]:
 
 
 def _lies_between_products(softmax: Node) -> bool:
-    """Says whether this looks like attention of some kind, such as one with sinks, which a report should list."""
+    """Says whether this looks like attention of some kind, which a report should list."""
     rows = value(softmax).shape[-2]
 
     def has_the_rows(node: Node) -> bool:

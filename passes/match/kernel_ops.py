@@ -52,7 +52,7 @@ def replace(node: Node, meaning: Meaning, settings: Settings, scope: Scope, modu
         return Site(module, False, reason)
     heads_first, operands = meaning.as_sdpa(call), (node.args, node.kwargs)
     masks = [x for x in node.all_input_nodes if value(x) is heads_first.attn_mask]
-    if masks and is_bias(masks[0], scope.inputs):
+    if masks and is_bias(masks[0], settings, scope.inputs):
         return Site(module, False, BIAS)
     with_lse = any(index == 1 for index, _ in read)
     copies = [trains and bool(scope.effects.writers(item)) for _, item in read]

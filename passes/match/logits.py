@@ -1,4 +1,4 @@
-"""Reads what happens to the logits between the first product and the softmax: casts, a scale and a mask."""
+"""Reads what happens to the logits between the first product and the softmax: casts, a scale, a softcap and a mask."""
 
 import math
 from collections.abc import Iterator
@@ -32,6 +32,7 @@ class Step(NamedTuple):
     factor: float = 1.0
     mask: Node | Fill | None = None
     power: tuple[Node, int] | None = None  # a factor that is known only when the graph runs, and its exponent
+    is_tanh: bool = False
 
 
 class Logits(NamedTuple):
@@ -39,25 +40,30 @@ class Logits(NamedTuple):
     scale: float
     masking: Step | None
     scaling: Step | None  # the one with a `power`
+    softcap: float | None
 
 
-def read(softmax: Node, effects: Effects) -> Logits | None:
-    """Returns None if they are more than a product, a scale and one mask."""
-    if (found := _walk(argument(softmax, 0, "input"), softmax, effects, iter(range(REACH)))) is None:
+def read(logits: Node, reader: Node, effects: Effects) -> Logits | None:
+    """Returns None if they are more than a product, a scale, a softcap and then one mask."""
+    if (found := _walk(logits, reader, effects, iter(range(REACH)))) is None:
         return None
     product, steps = found
-    scale, masking, scaling = 1.0, None, None
+    scale, masking, scaling, softcap = 1.0, None, None, None
     for step in reversed(steps):
+        if step.is_tanh:  # c * tanh(s * x) is the softcap c on the scale c * s
+            if softcap or scaling or scale <= 0:
+                return None
+            softcap = scale
         if step.mask is not None:
             # A scale applied after a mask scales the mask too, which only -inf survives.
             survives = scale == 1 or (scale > 0 and isinstance(step.mask, Fill) and step.mask.is_infinite)
-            if masking or scaling or not survives:
+            if masking or scaling or softcap or not survives:
                 return None
             masking = step
         if step.power and scaling:
             return None
         scale, scaling = scale * step.factor, step if step.power else scaling
-    return Logits([product, *(step.node for step in steps)], scale, masking, scaling)
+    return Logits([product, *(step.node for step in steps)], scale, masking, scaling, softcap)
 
 
 def keeps_numbers(node: Node) -> bool:
@@ -97,6 +103,8 @@ def _readings(node: Node, effects: Effects) -> Iterator[Step]:
     operation, first = name(node), argument(node, 0, "input")
     if keeps_numbers(node):
         yield Step(node, first)
+    elif operation == "tanh" and "out" not in node.kwargs:
+        yield Step(node, first, is_tanh=True)
     elif operation in ("masked_fill", "where"):
         yield from _fill(node, effects)
     elif len(node.args) + len(node.kwargs) != 2 or (second := argument(node, 1, "other")) is None:

@@ -1,6 +1,7 @@
 """Tells a float mask of zeros and -inf from a bias such as ALiBi.
 
 This only decides which is faster. The kernels add any float mask exactly, and keep every block that it alters.
+A bias for each key is the exception: `auto` puts it into its summaries.
 """
 
 from collections.abc import Mapping
@@ -9,7 +10,9 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from sparse_compile.kernels.methods import Settings, method_of
 from sparse_compile.kernels.private import is_fake, unset_fake_temporarily
+from sparse_compile.kernels.sdpa.decide import varies_by_row
 from sparse_compile.kernels.spec.masks import HIDING_BIAS
 from sparse_compile.kernels.spec.reasons import Bias
 
@@ -27,8 +30,10 @@ _KEEPS_A_MASK = frozenset(
 )
 
 
-def is_bias(mask: Node, inputs: Mapping[Node, Any]) -> bool:
+def is_bias(mask: Node, settings: Settings, inputs: Mapping[Node, Any]) -> bool:
     """`inputs` has the real values of the graph's inputs, where they are known."""
+    if method_of(settings).stands_for_dense and not varies_by_row(value(mask)):
+        return False
 
     def is_float(node: Node) -> bool:
         return isinstance(x := value(node), Tensor) and x.is_floating_point()

@@ -64,6 +64,12 @@ class Catcher(TorchFunctionMode):
         private.allowing_side_effects(self.__exit__, None, None, None)
         return result
 
+    def place_now(self) -> Place:
+        """Returns the place of an attention call that is made here, for one that does not pass through the mode."""
+        if is_dynamo_compiling():
+            return self._place(self.had_grad and not torch.is_grad_enabled())
+        return self._place(self._has_own_backward())
+
     def _has_own_backward(self) -> bool:
         if not (running := private.running_functions()):  # one with `setup_context` shows no `ctx`
             return self.had_grad and private.is_inside_function()

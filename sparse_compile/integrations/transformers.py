@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from sparse_compile.eager.modules import Layer, layer_of, put
+from sparse_compile.integrations import eager_attention
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import parse
 
@@ -28,13 +29,15 @@ Asked = dict[type, bool]  # by the type of a model's config or sub-config, wheth
 def register() -> None:
     """Acts now, or when transformers' models are imported, which takes seconds that other users should not pay."""
     if _MODELS in sys.modules:
-        _teach(sys.modules[_MODELS].PreTrainedModel)
+        _teach(sys.modules[_MODELS])
     else:
         sys.meta_path.insert(0, _AfterImport())
 
 
-def _teach(base: Any) -> None:
+def _teach(models: Any) -> None:
     """Wraps the methods that give a model its implementation. One that does not name us passes straight through."""
+    base = models.PreTrainedModel
+    eager_attention.teach(getattr(models, "AttentionInterface", None))
 
     def around(wrapper: Any) -> None:
         if original := getattr(base, wrapper.__name__, None):
@@ -129,7 +132,7 @@ class _AfterImport(importlib.abc.MetaPathFinder):
             def execute_and_register(module: Any) -> None:
                 execute(module)
                 if module.__name__ == _MODELS:  # a loader may serve many modules
-                    _teach(module.PreTrainedModel)
+                    _teach(module)
 
             spec.loader.exec_module = execute_and_register
         return spec

@@ -197,11 +197,11 @@ def test_a_numpy_scale_may_differ_in_every_call(function):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda q, k, v: torch.cat([q @ k.mT, q[..., :1]], -1).softmax(-1)[..., :-1] @ v, "more than a scale"),
+        (lambda q, k, v: torch.cat([q @ k.mT, q[..., :2]], -1).softmax(-1)[..., :-2] @ v, "more than a scale"),
         (lambda q, k, v: v.mT @ (q @ k.mT).softmax(-1).mT, "more than a scale"),
         (lambda q, k, v: ((w := (q @ k.mT).exp()) / w.sum(-1, keepdim=True)) @ v, "exp"),
     ],
-    ids=["sinks", "transposed", "exp"],
+    ids=["two sinks", "transposed", "exp"],
 )
 def test_other_kinds_of_attention_are_listed(function, reason):
     (site,) = run_rewritten(function, *qkv(), **EXACT)[1]
