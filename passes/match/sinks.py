@@ -22,7 +22,7 @@ def read(softmax: Node) -> Sinks | None:
     parts, users = argument(joined, 0, "tensors"), readers(softmax)
     if len(parts) != 2 or len(users) != 1:
         return None
-    for logits, column, kept in ((*parts, (0, -1)), (*parts[::-1], (1, None))):
+    for logits, column, kept in ((parts[0], parts[1], (0, -1)), (parts[1], parts[0], (1, None))):
         if value(column).dim() == value(joined).dim() and same(value(column).shape[-1], 1) and _cut(users[0]) == kept:
             return Sinks(column, logits, [joined, *shifting, softmax, users[0]])
     return None
@@ -53,8 +53,8 @@ def _cut(node: Node) -> tuple[Any, Any] | None:
     if name(node) == "slice" and _is_last(node, argument(node, 1, "dim", 0)):
         part = slice(argument(node, 2, "start"), argument(node, 3, "end"), argument(node, 4, "step"))
     elif name(node) == "getitem" and isinstance(index := node.args[1], tuple) and isinstance(index[-1], slice):
-        *others, part = index
-        if others not in ([...], [slice(None)] * (value(node).dim() - 1)):
+        part = index[-1]
+        if list(index[:-1]) not in ([...], [slice(None)] * (value(node).dim() - 1)):
             return None
     else:
         return None

@@ -273,3 +273,17 @@ def test_rounding_reads_no_tensor_on_the_host(rows):
     q = torch.empty(2, 2, 512, 16, device="meta")
     mask = Mask.of(rows and q.new_empty(1, 1, rows, 512), None, None, False, 512)
     assert fp32._rounded(Request(q, q, q, 0.25, mask, parse({}))).native.shape == (2, 2)
+
+
+@pytest.mark.parametrize("form", ["fp32", "softcap", "key_bias"])
+@torch.no_grad()
+def test_a_generation_reuses_its_plan_within_the_target(form, request):
+    if form == "fp32":
+        request.getfixturevalue("rounds")
+    given = {"softcap": {"softcap": 5.0}, "key_bias": {"mask": 3 * key_bias(1, 1024)}}.get(form, {})
+    tensors, steps = clustered(1, 2, 1024, 32), sc.Steps(3, dense_steps=0)
+    for step in range(3):
+        tensors = [x + 0.02 * torch.randn_like(x) for x in tensors]
+        with steps.step(step), sc.record() as log:
+            out = ours(*tensors, **given)
+        assert log.calls[0].density < 0.7 and centred_errors(out, exact(*tensors, **given)).max() < 0.065
