@@ -46,6 +46,8 @@ FORMS = {
     "A product": lambda x: (x @ x.mT / 4).softmax(-1) @ x,
     "A softmax that": written_out,
     "A softmax with": lambda x: torch.cat([x @ x.mT, x[..., :1]], -1).softmax(-1)[..., :-1] @ x,
+    "A softcap": lambda x: (9 * (x @ x.mT / 36).tanh()).softmax(-1) @ x,
+    "A bias": lambda x: F.scaled_dot_product_attention(x, x, x, x[:, :, None, :, 0].sin()),
     "A learned bias": lambda x: F.scaled_dot_product_attention(x, x, x, BIAS),
     "flash-attn": lambda x: batched(*by_token(x), 0.0, 0.25, True, 400, -1, 0.0, None, False)[0],
     "FlashAttention 3": lambda x: released_third(*by_token(x))[0],
