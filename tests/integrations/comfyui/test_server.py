@@ -184,6 +184,7 @@ def test_two_samplers_are_one_schedule(server, dense_steps):
 
 def test_context_windows(server):
     windows = dict(context_length=9, context_overlap=4, context_schedule="standard_static", context_stride=1)
+    windows |= dict(retain_first_frame=False, split_conds_to_windows=False)  # 0.19.3 ignores them
     windows = "WanContextWindowsManual", windows | dict(closed_loop=False, fuse_method="pyramid", freenoise=False)
     dense, whole, sparse = (server.look(workflow(windows, *rest)) for rest in ([], [patch(keep=1.0)], [patch()]))
     assert distance(whole, dense) < 1e-4 < distance(sparse, dense)
@@ -216,7 +217,7 @@ def test_the_report(server):
     found = server.look(workflow(patch(dense_layers="-1"), split=2, report=True))
     (text,), (image,) = (found["outputs"]["report"][key] for key in ("text", "images"))
     assert all(call["measured"] for call in found["calls"]) and "6 of 12 long attention calls" in text
-    assert "3 dense: its layer is one of dense_layers" in text and "3 dense: step 0" in text
+    assert "4 dense: its layer is one of dense_layers" in text and "2 dense: step 0" in text
     assert len(Image.open(io.BytesIO(server.fetch(f"/view?{urllib.parse.urlencode(image)}"))).getcolors(2**16)) > 50
     assert "No sampler" in server.look(workflow(report=True))["outputs"]["report"]["text"][0]
 
