@@ -18,7 +18,7 @@ def dinov2(arguments: argparse.Namespace) -> None:
     """Pretrained, with default settings. Short lengths, with `min_tokens` lifted, show the break-even."""
     from transformers import AutoModel
 
-    dtype = torch.bfloat16 if arguments.device == "cuda" else torch.float32
+    dtype = torch.bfloat16 if arguments.device == "cuda" and not arguments.fp32 else torch.float32
     model = AutoModel.from_pretrained(arguments.dinov2, dtype=dtype).to(arguments.device)
     for patches in arguments.patches:
         torch.compiler.reset()
@@ -106,6 +106,7 @@ if __name__ == "__main__":
     parser.add_argument("--dinov2", default=DINOV2, help="the model's name or folder")
     parser.add_argument("--patches", type=int, nargs="+", default=[128, 192], help="along each side of the photograph")
     parser.add_argument("--keep", type=float, nargs="+", default=[0.2, 0.1], help="for Wan")
+    parser.add_argument("--fp32", action="store_true", help="for dinov2: as it loads with no dtype")
     parser.add_argument("--mode", help="Inductor's mode, for both sides")
     parsed = parser.parse_args()
     print_machine(parsed.device)
