@@ -200,7 +200,7 @@ def test_handwritten_attention(kind):
     [
         (lambda q, k, v: ((w := (q @ k.mT).softmax(-1)) @ v, w), "returned"),
         (lambda q, k, v: ((s := q @ k.mT).softmax(-1) @ v) + s.amax(), "elsewhere"),
-        (lambda q, k, v: (q @ k.mT).tanh().softmax(-1) @ v, "more than a scale"),
+        (lambda q, k, v: (q @ k.mT).sin().softmax(-1) @ v, "more than a scale"),
         (lambda q, k, v: (q @ k.mT * v.mean()).softmax(-1) @ v, "more than a scale"),
         (lambda q, k, v: (q @ k.mT).masked_fill(k.sum(-1)[:, :, None] > 0, -5).softmax(-1) @ v, "more than a scale"),
         (lambda q, k, v: torch.baddbmm(q[0, ..., :1], q[0], k[0].mT).softmax(-1) @ v[0], "more than a scale"),
