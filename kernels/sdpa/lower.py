@@ -13,7 +13,8 @@ from ..spec.shapes import same, with_rank
 
 def sparse_attention(*arguments: Any, modifiers: Modifiers = UNMODIFIED, **keywords: Any) -> Tensor:
     """Returns the output of `attention_and_lse`, under the modifiers. The settings' text must be made for them."""
-    out, lse = attention_and_lse(*arguments, **keywords | {"softcap": modifiers.softcap})
+    keywords["softcap"] = modifiers.softcap
+    out, lse = attention_and_lse(*arguments, **keywords)
     return out if modifiers.sinks is None else with_sinks(out, lse, modifiers.sinks, mask=arguments[3])
 
 
