@@ -64,7 +64,7 @@ class Carried(NamedTuple):
 class Auto(Method):
     name = "auto"
     defaults: ClassVar[dict[str, Any]] = {"block_size": NARROW_BLOCKS}
-    own_options = ("target_error",)
+    own_options = ("target_error", "grid", "grid_start")
     takes_narrow_blocks = stands_for_dense = True
     carried_type = Carried
 

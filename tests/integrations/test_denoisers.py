@@ -207,6 +207,16 @@ def test_a_layout_that_fits_no_call_is_reported_once(preset, words):
     assert sum(x.category is UnusedLayoutWarning for x in caught) == 1
 
 
+def test_the_option_grid_serves_auto_and_one_that_does_not_fit_is_reported():
+    x, options = randn(1, 1, 670, 16), {"grid": (2, 16, 20), "grid_start": 30, **SPARSE}
+    with sc.record() as log:
+        got = sc.attention(x, x, x, **options)
+    assert log.calls[0].layout == Layout(670, 30, (2, 16, 20))
+    by_layout = sc.enable(Own(), layout=lambda *_: [("reference", 30), ("video", (2, 16, 20))], **SPARSE)
+    with pytest.warns(UnusedLayoutWarning, match="ends at token 670, and this attention has 600"):
+        assert torch.equal(got, by_layout(x)) and torch.equal(got, sc.enable(Own(), **options)(x))
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_every_shard_has_its_text_protected(seed):
     pick = random.Random(seed)
