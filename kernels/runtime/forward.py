@@ -47,6 +47,8 @@ def forward(request: Request, module: str, slot: Slot | None) -> tuple[Tensor, T
         raise DenseFallback(OutOfMemory())
     if recorder:
         recorder.finish(request, Figures(*(found.get(name) for name in Figures._fields)), out, dense)
+    else:
+        records.add_unmeasured(module)
     if not method.saves(given):
         return out, lse, *blank_results(request)
     missing = method.pattern_shape(request.q, request.k, given)[3] - found["pattern"].shape[3]  # with wider blocks
@@ -66,6 +68,7 @@ def forward_listed(request: Request, index: Tensor, counts: Tensor | None, out: 
 
     first_call.prepare("listed", request, attend)
     if not recorder:
+        records.add_unmeasured("")
         return replay.call(attend, request, {"out": out, "lse": lse, "index": index, "counts": counts})["pattern"]
     found = attend()
     recorder.finish(request, Figures(*(found.get(name) for name in Figures._fields)), out, dense)

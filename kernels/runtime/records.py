@@ -61,16 +61,24 @@ def add_dense(module: str, reason: Reason) -> None:
 
 
 def start(module: str) -> "Recorder | None":
-    """Notes a sparse call, and returns a recorder if an observer wants it measured."""
-    if not (observers := _observers()) or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-        return None
-    call = _call(module, sparse=True, density=math.nan, estimated_error=math.nan, measured=False)
-    details = {observer: observer.wants(module) for observer in observers}
-    if any(details.values()):
-        return Recorder(call, details)
-    for observer in observers:
-        observer.add(call)
-    return None
+    """Returns a recorder if an observer wants this sparse call measured."""
+    details = {observer: observer.wants(module) for observer in _observers_of_sparse()}
+    return Recorder(_sparse_call(module), details) if any(details.values()) else None
+
+
+def add_unmeasured(module: str) -> None:
+    """Notes a sparse call that had no recorder, once it can no longer fall back."""
+    for observer in _observers_of_sparse():
+        observer.add(_sparse_call(module))
+
+
+def _observers_of_sparse() -> tuple[Observer, ...]:
+    observers = _observers()
+    return () if observers and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing() else observers
+
+
+def _sparse_call(module: str) -> Call:
+    return _call(module, sparse=True, density=math.nan, estimated_error=math.nan, measured=False)
 
 
 def _observers() -> tuple[Observer, ...]:

@@ -60,7 +60,7 @@ def test_few_queries_stay_dense_unless_they_are_a_chunk(device):
         sc.attention(q, k, k, min_tokens=2048)
         sc.attention(q, k, k, is_causal=True, min_tokens=2048)
         sc.attention(q[:, :, -100:], k, k, mask[-100:], min_tokens=2048)
-    assert [call.sparse for call in log.calls] == [True, False, False, False] and "chunk" in log.calls[3].reason
+    assert [call.sparse for call in log.calls] == [True, True, False, False] and "chunk" in log.calls[3].reason
     assert run_rewritten(lambda: F.scaled_dot_product_attention(q, k, k, mask), min_tokens=2048)[1][0].rewritten
 
 

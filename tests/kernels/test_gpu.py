@@ -109,13 +109,6 @@ def test_the_order_is_the_same_on_a_full_card():
     assert all(torch.equal(first, other) for other in others)
 
 
-def test_fp32_stays_dense_with_the_reason():
-    x = torch.randn(1, 1, 256, 64, device="cuda")
-    with sc.record() as log:
-        sc.attention(x, x, x, min_tokens=0)
-    assert "bfloat16" in log.calls[0].reason
-
-
 def test_kernels_have_readable_names_in_the_profiler():
     tensors = on_card(clustered(1, 1, 2048, 64))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

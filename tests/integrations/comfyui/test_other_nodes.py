@@ -17,7 +17,6 @@ from sparse_compile.integrations.comfyui.layouts import Inputs, is_on_picture
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.runtime import timing
 from sparse_compile.kernels.runtime.calls import Gain
-from sparse_compile.kernels.runtime.observers import Log
 from sparse_compile.kernels.spec import lengths, reasons
 
 
@@ -169,7 +168,6 @@ def test_a_layer_that_cannot_beat_the_users_kernel_goes_to_it(monkeypatch):
     for own in (1, 1000):
         monkeypatch.setattr(forward, "dense_speed", lambda *_, own=own: own)
         model = patched(Patcher().with_override(counting(seen := [])), {"target_error": 0.3, "min_tokens": 256})
-        model.get_attachment("sparse_compile").make_log = Log
         calls = long_calls(got := sample(model, SIGMAS))
         found[own] = sum(isinstance(call.reason, reasons.NoGain) for call in calls)
         assert len(calls) == 8 and seen.count(TOKENS) == found[own]

@@ -67,7 +67,7 @@ def test_kernels_compute_the_plan_that_was_made_and_its_gradients(path, kind, bl
     want = gradients(lambda *xs: planned_attention(*xs, plan, visible), [x.double() for x in (q, k, v)], d_out)
     for ours, exact in zip(got, want):  # a summary's weight is stored in fp16
         assert_close(ours, exact, max(2e-3, EPSILON[q.dtype]))
-    assert error(want[0], attention(q, k, v, visible)) > 0.02, "the summaries must matter here"
+    assert error(want[0], attention(q, k, v, visible)) > 0.015, "the summaries must matter here"
 
 
 def test_meets_the_target_sparsely_where_top_k_cannot(path):

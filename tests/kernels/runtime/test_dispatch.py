@@ -82,7 +82,7 @@ def test_the_self_tests_pass_working_kernels(kernel_path):
     preset = "sla" if kernel_path.name == "interpreter" else "auto"  # whose self-test takes a minute to interpret
     sc.attention(x, x, x, preset=preset, keep=0.5, min_tokens=0).sum().backward()
     sc.block_sparse_attention(x, x, x, kernel_path.put(random_index(1, 1, 3, 3, 1)), precision="int8", is_causal=True)
-    assert list(dispatch.verdicts.values()) == [None] * 5
+    assert list(dispatch.verdicts.values()) == [None] * {"sla": 5, "auto": 7}[preset]
 
 
 def test_one_failure_leaves_other_calls_their_replay(kernel_path):
