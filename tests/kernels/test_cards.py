@@ -76,7 +76,7 @@ def test_ordering_keeps_its_sums_in_a_few_threads():
 
 
 @pytest.mark.parametrize(
-    "cases", [["default:128"], ["padded:64", "causal_training:128", "biased_training:64", "--lower-only"]], ids=str
+    "cases", [["default:128"], ["padded:64", "causal_training:128", "biased_training:128", "--lower-only"]], ids=str
 )
 def test_hopper(cases):
     jobs = ("forward", "backward_dq", "backward_dkv", "finish_dq") if len(cases) > 1 else ("forward",)
