@@ -106,6 +106,7 @@ CASES = {
     "rules": lambda dim: attend(dim, rules(), keep=0.5),
     "causal_training": lambda dim: attend(dim, Mask(causal=True), trains=True, heads=4, keep=0.5),
     "biased_training": lambda dim: attend(dim, mask_of(TOKENS, torch.float32), trains=True, preset="h3"),
+    "wide_training": lambda dim: attend(dim, trains=True, preset="sla", block_size=(128, 128)),
     "modified": lambda dim: attend(dim, mask_of(1, torch.bfloat16), 30.0, trains=True),
     "fp32": fp32,
     "presets": presets,

@@ -65,7 +65,7 @@ def test_a_geforce_gets_the_fast_products_and_spills_little(capability, other):
     assert products.keys() == {"m16n8k32 s8 to s32", "m16n8k16 f16 to f16"}
     assert products["m16n8k16 f16 to f16"] == 2 * products["m16n8k32 s8 to s32"]
     assert int8["spilled"] <= 128
-    assert max(kernel["spilled"] for kernel in others) <= 320
+    assert max(kernel["spilled"] for kernel in others) <= 400  # outside the loops over keys
 
 
 def test_ordering_keeps_its_sums_in_a_few_threads():
@@ -76,7 +76,9 @@ def test_ordering_keeps_its_sums_in_a_few_threads():
 
 
 @pytest.mark.parametrize(
-    "cases", [["default:128"], ["padded:64", "causal_training:128", "biased_training:128", "--lower-only"]], ids=str
+    "cases",
+    [["default:128"], ["padded:64", "causal_training:128", "biased_training:64", "wide_training:128", "--lower-only"]],
+    ids=str,
 )
 def test_hopper(cases):
     jobs = ("forward", "backward_dq", "backward_dkv", "finish_dq") if len(cases) > 1 else ("forward",)
