@@ -7,13 +7,21 @@ import os
 def install():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
     import triton.language as tl
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+    from triton.runtime.interpreter import InterpretedFunction, TensorHandle, interpreter_builder
 
     # With this, each sum or product of integers is eight operations, for a check that only debugging reads.
     interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 
     # Interpreted, `constant - tensor` comes out as a constant that holds a tensor, which Triton 3.8 then refuses.
     tl.constexpr.__new__ = lambda kind, value=None: value if isinstance(value, tl.tensor) else object.__new__(kind)
+
+    # A comparison keeps its operands' type, so a scalar one broadcasts to integers, which Triton 3.9 refuses as a mask.
+    splat = interpreter_builder.create_splat
+
+    def splat_truths(kind, scalar):
+        return splat(kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    interpreter_builder.create_splat = splat_truths
 
     # Every call between jit functions patches the whole language again, which takes most of a kernel's time.
     # Once for each module in each launch is enough.
