@@ -118,16 +118,16 @@ def sparse_attn_exact_rows(
                 k_scale = tl.load(address(int8.key_scales, b, key_head, tl.cast(tile * KEYS // BLOCK_K, tl.int32)))
                 s = tl.dot(queries, keys.T, out_dtype=tl.int32).to(tl.float32) * (q_scales * k_scale)[:, None]
             s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], seqlen_q, seqlen_k, scale)
-            p, alpha, row_max, row_sum = online_softmax(s, row_max, row_sum, scale_log2)
+            p, alpha, row_max, unrounded_sum = online_softmax(s, row_max, row_sum, scale_log2)
             if probes.count > 0:
                 of_keys = tl.load(value_norms + head // group * seqlen_k + columns, mask=columns < seqlen_k, other=0.0)
                 norms = norms * alpha[:, None] + thread_sums(p * of_keys[None, :])
             values = load_rows(v, b, key_head, columns, columns < seqlen_k, value_dims, VALUE_DIM)
             if block_sums is None:
-                acc = tl.dot(p.to(values.dtype), values, acc * alpha[:, None])
-            else:
+                acc, row_sum = tl.dot(p.to(values.dtype), values, acc * alpha[:, None]), unrounded_sum
+            else:  # the weights are summed as they were rounded, or an offset in the values would pass for an error
                 added, weight = tl.dot(p.to(values.dtype), values), tl.sum(p.to(values.dtype).to(tl.float32), 1)
-                acc, run = acc * alpha[:, None] + added, records * tiles + tile
+                acc, row_sum, run = acc * alpha[:, None] + added, row_sum * alpha + weight, records * tiles + tile
                 channels = run[:, None] * (VALUE_DIM_PADDED // FOLD) + tl.arange(0, VALUE_DIM_PADDED // FOLD)[None, :]
                 tl.store(block_sums.outputs + channels, folded(added, entries, FOLD) - weight[:, None] * mean)
                 tl.store(block_sums.weights + 2 * run, weight)

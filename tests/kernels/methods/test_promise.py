@@ -100,9 +100,7 @@ def test_a_head_whose_output_barely_varies_stays_sparse(fast_path):
     assert recorded(*fast_path.put(0.01 * q, k, v))[1].density < 0.1
 
 
-def test_constant_values_need_no_block(fast_path, request):
-    if fast_path.device != "cpu":
-        request.applymarker(pytest.mark.xfail(reason="the probes take their own rounding for an error", strict=True))
+def test_constant_values_need_no_block(fast_path):
     q, k = torch.randn(2, 1, 1, 4096, 64)
     assert recorded(*fast_path.put(q, k, torch.ones_like(k)))[1].density < 0.1
 
@@ -121,7 +119,7 @@ def test_each_packed_document_meets_the_target_by_itself(fast_path, is_causal):
 def test_a_log_sum_exp_that_is_returned_is_within_the_target(fast_path):
     """The values say nothing, so the output alone would ask for no block."""
     q, k = torch.randn(2, 1, 1, 2048, 64)
-    q, k, v = fast_path.put(3 * q, k, torch.zeros_like(k))
+    q, k, v = fast_path.put(3 * q, k, torch.ones_like(k))
     assert recorded(q, k, v)[1].density < 0.2
     lse = sc.attention(q, k, v, min_tokens=0, return_lse=True)[1]
     assert (lse - attention(q, k, v, return_lse=True)[1]).square().mean().sqrt() < 0.06
