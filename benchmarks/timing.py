@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+SLOW = 0.5  # seconds
+
 
 def print_machine(device: str = "cuda") -> None:
     import triton
@@ -34,8 +36,9 @@ def milliseconds(calls: Mapping[str, Callable[[], Any]], turns: int = 6, seconds
 
     repeats = {}
     for name, call in calls.items():
-        first = run(call, 1)  # compiles
-        repeats[name] = 1 if first > 1 and turns < 3 else max(1, round(seconds / run(call, 1)))
+        run(call, 1)  # compiles
+        once = run(call, 1)  # writes the tape, which makes a short call several times slower
+        repeats[name] = max(1, round(seconds / (once if once > SLOW else run(call, 2))))
     times: dict[str, list[float]] = {name: [] for name in calls}
     order, lots = list(calls), random.Random(0)
     for turn in range(turns):  # a call inherits the heat of the one before, so its neighbours change
