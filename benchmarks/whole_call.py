@@ -64,14 +64,15 @@ def padding() -> None:
 
 
 def worst_case() -> None:
-    """Random inputs, on which every head keeps everything: alone, and as 20 steps with two guidance branches."""
+    """Random inputs, on which every head keeps everything: alone, and as 8 layers in 20 steps with guidance."""
     sigmas = [3 * t / (1 + 2 * t) for t in torch.linspace(1, 0.05, 20).tolist()]
 
     def generation(attend: Callable[[], Tensor]) -> None:
         steps = sc.Steps(len(sigmas), sigmas=sigmas)
         for index, branch in itertools.product(range(len(sigmas)), range(2)):
             with steps.step(index, branch):
-                attend()
+                for _ in range(8):
+                    attend()
 
     for heads, tokens, dim, causal in WORST_CASES:
         qkv = [randn(heads, tokens, dim) for _ in range(3)]

@@ -17,11 +17,10 @@ class _Entry(NamedTuple):
 
 
 class _Rest(NamedTuple):
-    """A layer whose last plans gained nothing. Each such plan doubles the wait for the next."""
+    """The steps in which a layer runs dense, because its last plan gained nothing."""
 
     since: int
-    strictness: float
-    plans: int
+    steps: int
 
 
 @dataclasses.dataclass
@@ -67,16 +66,16 @@ class Slot(NamedTuple):
     def write(self, method: Method, strictness: float, state: Any) -> None:
         self.store.entries[self._key(method)] = _Entry(self.step, strictness, state, self.read(method, strictness))
 
-    def note_gain(self, gains: bool, strictness: float) -> None:
-        earlier = self.store.rests.pop((self.layer, self.kind), None)
+    def note_gain(self, gains: bool, rest: int) -> None:
+        """A plan that gains nothing starts a rest of so many steps, or of twice the last rest if it ends one."""
+        last = self.store.rests.pop((self.layer, self.kind), None)
         if not gains:
-            self.store.rests[self.layer, self.kind] = _Rest(self.step, strictness, earlier.plans + 1 if earlier else 1)
+            self.store.rests[self.layer, self.kind] = _Rest(self.step, 2 * last.steps if last else rest)
 
-    def is_resting(self, kind: Hashable, strictness: float) -> bool:
-        rest = self.store.rests.get((self.layer, kind))
-        if rest is None or strictness > rest.strictness * DRIFT**rest.plans:
-            return False
-        return 0 <= self.step - rest.since < self.store.refresh_steps * 2**rest.plans
+    @property
+    def is_resting(self) -> bool:
+        rest = self.store.rests.get((self.layer, self.kind))
+        return rest is not None and 0 <= self.step - rest.since < rest.steps
 
     def _key(self, method: Method) -> Hashable:
         return self.layer, self.kind, self.branches[self.branch] if method.carries_by_branch else None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..methods import method_of
+from ..spec.lengths import GPU_TOKENS
 from ..spec.reasons import DenseFallback, NoGain
 from ..spec.request import Heads, Plan, Request, Tensors
 from .carried import Slot
@@ -18,12 +19,14 @@ from .chunks import key_heads_at_once
 Attend = Callable[[Request, Tensor, Tensor], Tensors]
 
 SLACK = 1.3  # a reused plan may exceed its step's aim by this factor, about two standard errors of the check
-NO_GAIN = 0.8  # from this density on, planning costs more than it saves against SDPA
+# Against SDPA, a call's planning costs as much as attending to so many more keys, and a new plan so many more again.
+CALL_KEYS, PLAN_KEYS = 2500, 8192
+RESTING_COST = 1 / 16  # of a step's dense attention: what a layer that gains nothing may spend on plans, at first
 
 
 def attend(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: Attend) -> Tensors:
     """Runs each guidance branch of the batch as if it came alone."""
-    q, strictness, branches = request.q, request.hints.strictness, len(slot.branches)
+    q, branches = request.q, len(slot.branches)
     size = len(q) // branches
     kind = (
         request.settings,
@@ -35,13 +38,13 @@ def attend(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: Attend) 
     )
     if slot.store.has_given_up:
         return run(request, out, lse)
-    if slot.is_resting(kind, strictness):
+    if (slot := slot._replace(kind=kind)).is_resting:
         raise DenseFallback(NoGain())
     parts = []
     for branch in range(branches):
         samples = Heads(slice(branch * size, (branch + 1) * size), slice(None), request.k.shape[1])
         part = (request.part(samples), samples.of(out), samples.of(lse)) if branches > 1 else (request, out, lse)
-        parts.append(_attend_branch(*part, slot._replace(kind=kind, branch=branch), run))
+        parts.append(_attend_branch(*part, slot._replace(branch=branch), run))
     if branches == 1:
         return parts[0]
     names = set.intersection(*map(set, parts)) - {*method_of(request.settings).carried_type._fields}
@@ -66,7 +69,10 @@ def _attend_branch(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: 
     if state := {name: found[name] for name in method.carried_type._fields if name in found}:
         slot.write(method, strictness, method.carried_type(**state))
     if "shares" in found:
-        slot.note_gain(float(found["shares"].mean()) < NO_GAIN / request.hints.dense_speed, strictness)
+        keys = max(request.k.shape[2], GPU_TOKENS)
+        cost = float(found["shares"].mean()) + CALL_KEYS / keys
+        rest = max(slot.store.refresh_steps, round(PLAN_KEYS / keys / RESTING_COST))
+        slot.note_gain(cost < 1 / request.hints.dense_speed, rest)
     elif "errors" in found:
         limit = (request.settings.target_error or 1) * SLACK * strictness
         errors, group = found["errors"].flatten(0, 1).tolist(), request.q.shape[1] // request.k.shape[1]
