@@ -54,11 +54,11 @@ class Summarise(Protocol):
         """Puts the problem's keys and values in order, and summarises them for the clusters of its ordered queries."""
 
     def add_summary_gradients(
-        self, problem: Problem, clusters: Clusters, rows: list[Tensor], gradients: list[Tensor]
-    ) -> Tensor:
-        """Adds the summaries' part to the gradients of q, k and v, and returns their share of each row's weight.
+        self, problem: Problem, clusters: Clusters, fitted: Tensor | None, rows: list[Tensor], gradients: list[Tensor]
+    ) -> None:
+        """Adds the part of the summaries and their slope to the gradients of q, k and v. All is in order.
 
-        `rows` are the output, its gradient, the log-sum-exp and its gradient. All is in order. The slope is left out.
+        `fitted` marks the keys of the slope. `rows` are the output, its gradient, the log-sum-exp and its gradient.
         """
 
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from ..methods import method_of
-from ..spec.pattern import to_slots, to_tokens
+from ..spec.pattern import for_heads, slots_of, to_slots
 from ..spec.precision import PRECISIONS
 from ..spec.request import Plan, Request
 from ..spec.settings import Settings
+from ..spec.shapes import outermost_first
 from . import dispatch, first_call, fp32, summary_backward
 from .dense import is_short
 
@@ -42,8 +43,8 @@ def backward(
     problem, rows, q_order = plan.problem, [out, d_out, lse, d_lse], plan.problem.q_order
     problem.deterministic = bool(settings.deterministic) or torch.are_deterministic_algorithms_enabled()
     if q_order is not None:
-        problem = dataclasses.replace(problem, q=to_slots(q, q_order), q_order=None)
-        rows = [to_slots(x, q_order) for x in rows]
+        problem = dataclasses.replace(problem, q=_in_order(q, q_order), q_order=None)
+        rows = [_in_order(x, q_order) for x in rows]
 
     def gradients() -> list[Tensor]:
         if plan.summarised is None:
@@ -54,7 +55,22 @@ def backward(
     dq, dk, dv = gradients()
     if q_order is None or plan.k_order is None:
         return [dq, dk, dv]
-    return [to_tokens(dq, q_order, q.shape[2]), *(to_tokens(x, plan.k_order, k.shape[2]) for x in (dk, dv))]
+    q_slots, k_slots = slots_of(q_order, q.shape[2]), slots_of(plan.k_order, k.shape[2])
+    return [_gathered(dq, q_slots, like=q), _gathered(dk, k_slots, like=k), _gathered(dv, k_slots, like=v)]
+
+
+def _in_order(x: Tensor, order: Tensor) -> Tensor:
+    has_gaps = order.shape[2] != x.shape[2]
+    return to_slots(x, order) if has_gaps or x.dim() < 4 else _gathered(x, order, like=x)
+
+
+def _gathered(x: Tensor, index: Tensor, like: Tensor) -> Tensor:
+    """Returns the indexed tokens, laid out as `like` is. With one index, and not three, PyTorch copies whole rows."""
+    own, wanted = (outermost_first(y.stride()[:3]) for y in (x, like))
+    rows = x.permute(*own, 3)
+    numbers = torch.arange(rows.shape[:3].numel(), device=x.device).view(rows.shape[:3]).movedim((0, 1, 2), own)
+    numbers = numbers.gather(2, for_heads(index, x.shape[1]).long().expand(*x.shape[:2], -1)).permute(wanted)
+    return rows.flatten(0, 2).index_select(0, numbers.flatten()).view(*numbers.shape, -1).movedim((0, 1, 2), wanted)
 
 
 def _sdpa_ran(settings: Settings, lse: Tensor) -> bool:

@@ -117,12 +117,15 @@ def solve(request: Request, out: Tensor, lse: Tensor) -> tuple[Plan, Name]:
     return made.finish(out, lse) if made.finish else made, path
 
 
-def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tensor], gradients: list[Tensor]) -> Tensor:
-    return _planned(
+def add_summary_gradients(
+    problem: Problem, clusters: Clusters, fitted: Tensor | None, rows: list[Tensor], gradients: list[Tensor]
+) -> None:
+    parts = (problem.slope is None, problem.softcap is None)
+    _planned(
         problem.q,
-        ("summary_gradients", problem.q.dtype, problem.head_sizes, problem.block_size, problem.softcap is None),
+        ("summary_gradients", problem.q.dtype, problem.head_sizes, problem.block_size, *parts),
         lambda planner: self_test.check_summary_gradients(planner, problem),
-        lambda planner: planner.add_summary_gradients(problem, clusters, rows, gradients),
+        lambda planner: planner.add_summary_gradients(problem, clusters, fitted, rows, gradients),
     )
 
 

@@ -38,7 +38,8 @@ def check_summary_gradients(planner: Planner, like: Problem) -> None:
         found = [torch.zeros_like(x, device=device) for x in (problem.q, problem.k, problem.v)]
         rows = [x.to(device) for x in (out, problem.v.flip(2), lse, torch.zeros_like(lse))]
         moved = Clusters(*(x.to(device) for x in clusters))
-        return [planner.add_summary_gradients(problem.to(device), moved, rows, found), *found]
+        planner.add_summary_gradients(problem.to(device), moved, None, rows, found)
+        return found
 
     with torch.device("cpu"):
         problem = _problem(like)

@@ -9,10 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..spec.pattern import FULL, NARROW, PARTIAL, SKIP, SUMMARY, block_means, for_heads, per_block, to_slots
+from ..spec.pattern import (
+    FULL,
+    NARROW,
+    PARTIAL,
+    SKIP,
+    SUMMARY,
+    WIDE_BLOCKS,
+    per_block,
+    to_slots,
+)
 from ..spec.planning import Summarised
 from ..spec.problem import Problem
-from ..spec.summaries import Clusters, clusters_of
 from . import dispatch
 
 COVER = 64  # the narrowest key block that the backward kernels take
@@ -20,19 +28,13 @@ COVER = 64  # the narrowest key block that the backward kernels take
 
 def backward(problem: Problem, summarised: Summarised, k_order: Tensor | None, rows: list[Tensor]) -> list[Tensor]:
     """`rows` are the output, its gradient, the log-sum-exp and its gradient."""
-    (out, d_out, lse, d_lse), exact, slope = rows, problem.exact_rows, problem.slope
-    clusters, fitted = summarised.clusters, summarised.sloped and summarised.sloped.keys
+    (out, d_out, lse, d_lse), exact = rows, problem.exact_rows
+    fitted = summarised.sloped.keys if summarised.sloped else None
+    fitted = None if fitted is None or k_order is None else to_slots(fitted.expand_as(k_order), k_order)
     if exact is not None:  # the other two parts take these for rows with no key
         lse = F.pad(lse, (0, 1)).scatter_(2, exact.long() % (lse.shape[2] + 1), -torch.inf)[..., :-1]
     gradients = dispatch.backward(_kept(problem), out, d_out, lse, d_lse)
-    if slope is not None:  # it adds q @ slope to every summary's value
-        tilts = d_out @ for_heads(slope, out.shape[1]).mT
-        d_lse = d_lse + (tilts * problem.q).sum(3, dtype=d_lse.dtype)
-    shares = dispatch.add_summary_gradients(problem, clusters, [out, d_out, lse, d_lse], gradients)[..., None]
-    if slope is not None:
-        gradients[0].addcmul_(shares.to(tilts.dtype), tilts)
-        fitted = None if fitted is None or k_order is None else to_slots(fitted.expand_as(k_order), k_order)
-        _add_through_slope(problem, clusters, fitted, d_out * shares.to(d_out.dtype), *gradients[1:])
+    dispatch.add_summary_gradients(problem, summarised.clusters, fitted, [out, d_out, lse, d_lse], gradients)
     if exact is not None:
         _add_exact_rows(problem, exact, rows, gradients)
     return gradients
@@ -49,25 +51,8 @@ def _kept(problem: Problem) -> Problem:
     return kept
 
 
-def _add_through_slope(
-    problem: Problem, clusters: Clusters, valid: Tensor | None, d_tilts: Tensor, dk: Tensor, dv: Tensor
-) -> None:
-    """A slope that was fitted to a sample stands for that of all the `valid` keys, so they all share its gradient."""
-    q, block = problem.q, problem.block_size[1]
-    away = q - clusters.centres[:, :, clusters_of(torch.arange(q.shape[2], device=q.device), q.shape[2])]
-    count = problem.k.shape[2] if valid is None else valid.sum(2).clamp(min=1).float()[..., None, None]
-    d_slope = ((away.mT @ d_tilts).unflatten(1, (-1, problem.group)).sum(2) * (problem.scale / count)).to(q.dtype)
-    for gradient, x, factor in ((dk, problem.v, d_slope.mT), (dv, problem.k, d_slope)):
-        x = x - block_means(x, block, valid).to(x.dtype).repeat_interleave(block, 2)[:, :, : x.shape[2]]
-        gradient += (x if valid is None else x.where(valid[..., None], 0)) @ factor
-
-
 def _add_exact_rows(problem: Problem, slots: Tensor, rows: list[Tensor], gradients: list[Tensor]) -> None:
-    block_size, seqlen_k, is_used = (
-        (problem.block_size[0], max(COVER, problem.block_size[1])),
-        problem.k.shape[2],
-        slots >= 0,
-    )
+    block_size, seqlen_k, is_used = WIDE_BLOCKS, problem.k.shape[2], slots >= 0
     mask = problem.mask.for_rows(slots, seqlen_k)
     states = mask.block_states(slots.shape[2], seqlen_k, block_size, slots.device)
     blocks = (states * per_block(is_used, block_size[0], 2, torch.any)[..., None]).contiguous()

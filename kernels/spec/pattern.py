@@ -70,9 +70,14 @@ def to_slots(x: Tensor, order: Tensor) -> Tensor:
 
 def to_tokens(x: Tensor, order: Tensor, tokens: int) -> Tensor:
     """Undo `to_slots`."""
+    return to_slots(x, slots_of(order, tokens))
+
+
+def slots_of(order: Tensor, tokens: int) -> Tensor:
+    """Returns each token's slot."""
     slots = torch.arange(order.shape[2], dtype=order.dtype, device=order.device).expand_as(order)
     spare = order.new_zeros(*order.shape[:2], tokens + 1)  # empty slots all land in the extra place
-    return to_slots(x, spare.scatter_(2, order.long() % (tokens + 1), slots)[..., :tokens])
+    return spare.scatter_(2, order.long() % (tokens + 1), slots)[..., :tokens]
 
 
 def for_heads(x: Any, heads: int) -> Any:

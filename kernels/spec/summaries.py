@@ -71,6 +71,11 @@ def slope_tiles(keys: int) -> int:
     return tiles if tiles <= 2 * SLOPE_TILES else SLOPE_TILES
 
 
+def slope_factor(scale: float, keys: int, fitted: Tensor | None) -> Tensor | float:
+    """Returns what each fitted key weighs in the slope."""
+    return scale / (keys if fitted is None else fitted.sum(2).clamp(min=1)[..., None, None])
+
+
 def by_cluster(x: Tensor, heads: int, queries: int) -> Tensor:
     """A view (batch, heads, clusters, padded key blocks, ...) of one of the `Summaries`."""
     return x.view(x.shape[0], heads, cluster_count(queries), -1, *x.shape[3:])

@@ -36,6 +36,7 @@ from ...primitives.tiles import (
 from ...spec.pattern import cdiv
 from ...spec.problem import Problem
 from ...spec.summaries import Clusters
+from .slope_gradients import add_slope_gradients
 from .summarise import LARGEST_RAISE
 
 SPAN = tl.constexpr(128)  # keys to a program. Its products have a row for each pair of a block and a cluster
@@ -55,13 +56,25 @@ def _add_rows(x, b, h, tokens, valid, dims, HEAD_DIM: tl.constexpr, rows):
     store_rows(x, b, h, tokens, valid, dims, HEAD_DIM, rows + load_rows(x, b, h, tokens, valid, dims, HEAD_DIM))
 
 
+@triton.jit
+def _tilts(d_out, slope, b, h, key_head, rows, seqlen_q, dims, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr):
+    """d_out @ slope', a few channels at a time, so that it fits in shared memory."""
+    found = tl.zeros([rows.shape[0], dims.shape[0]], tl.float32)
+    for start in tl.range(0, VALUE_DIM, 32, num_stages=1):
+        channels = start + tl.arange(0, 32)
+        d_rows = load_rows(d_out, b, h, rows, rows < seqlen_q, channels, VALUE_DIM)
+        found = tl.dot(d_rows, load_rows(slope, b, key_head, dims, dims < HEAD_DIM, channels, VALUE_DIM).T, found)
+    return found
+
+
 @Kernel
-@triton.jit(do_not_specialize=["heads", "seqlen_q", "columns"])
+@triton.jit(do_not_specialize=["group", "heads", "seqlen_q", "columns"])
 def sparse_attn_summaries_dq(
-    q, d_out, stats, summaries, lists, dq, shares, scale, cap, heads, seqlen_q, columns, HEAD_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr,
-    HELD: tl.constexpr, STREAMED: tl.constexpr,
+    q, d_out, stats, summaries, lists, slope, dq, shares, group, scale, cap, heads, seqlen_q, columns,
+    HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr,
+    BLOCK_Q: tl.constexpr, HELD: tl.constexpr, STREAMED: tl.constexpr,
 ):  # fmt: skip
+    """The slope adds q @ slope to every summary's value. That moves each row's delta, here and for the next kernel."""
     tile, b, h = place(tl.cdiv(seqlen_q, HELD), heads)
     rows, dims, value_dims = (
         tile * HELD + tl.arange(0, HELD),
@@ -75,6 +88,8 @@ def sparse_attn_summaries_dq(
         load_rows(d_out, b, h, rows, rows < seqlen_q, value_dims, VALUE_DIM),
     )
     log_sum, delta = load_statistics(stats, b, h, rows)
+    if slope is not None:
+        delta -= tl.sum(_tilts(d_out, slope, b, h, h // group, rows, seqlen_q, dims, HEAD_DIM, VALUE_DIM) * queries, 1)
     acc, share = tl.zeros([HELD, HEAD_DIM_PADDED], tl.float32), tl.zeros([HELD], tl.float32)
     for start in range(0, tl.load(lists.ends + row * FIELDS + SUMMARY_END), STREAMED):
         column = start + tl.arange(0, STREAMED)
@@ -87,7 +102,12 @@ def sparse_attn_summaries_dq(
         p = tl.exp2(s * (scale * LOG2E) + bias[None, :] - log_sum[:, None])
         acc = tl.dot(through_cap(p * (tl.dot(d_rows, values.T) - delta[:, None]), s, cap).to(keys.dtype), keys, acc)
         share += tl.sum(p, 1)
-    _add_rows(dq, b, h, rows, rows < seqlen_q, dims, HEAD_DIM, acc * scale)
+    acc *= scale
+    if slope is not None:
+        acc += share[:, None] * _tilts(d_out, slope, b, h, h // group, rows, seqlen_q, dims, HEAD_DIM, VALUE_DIM)
+        tl.debug_barrier()
+        tl.store(address(stats, b, h, rows) + stats.dim, delta)
+    _add_rows(dq, b, h, rows, rows < seqlen_q, dims, HEAD_DIM, acc)
     tl.store(shares + (b * heads + h) * seqlen_q + rows, share, mask=rows < seqlen_q)
 
 
@@ -220,7 +240,9 @@ def sparse_attn_summarise_backward(
         tl.debug_barrier()
 
 
-def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tensor], gradients: list[Tensor]) -> Tensor:
+def add_summary_gradients(
+    problem: Problem, clusters: Clusters, fitted: Tensor | None, rows: list[Tensor], gradients: list[Tensor]
+) -> None:
     assert problem.summaries is not None
     (batch, heads, seqlen_q, dim), (key_heads, seqlen_k), sizes = (
         problem.q.shape,
@@ -242,7 +264,7 @@ def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tenso
         problem.block_size[0],
     )
     sparse_attn_summaries_dq[batch * heads * cdiv(seqlen_q, settings["HELD"])](
-        *inputs, strided(dq), shares, *shape, **settings
+        *inputs, strided(problem.slope), strided(dq), shares, problem.group, *shape, **settings
     )
     sparse_attn_summaries_dkv[summaries.log_weights.numel() // settings["HELD"]](*inputs, found, *shape, **settings)
     sparse_attn_summarise_backward[batch * key_heads * cdiv(seqlen_k, SPAN.value)](
@@ -250,4 +272,5 @@ def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tenso
         strided(dv), problem.scale, problem.product_cap, key_heads, problem.group, seqlen_q, seqlen_k, dim, sizes[1],
         problem.block_size[1], scratch_type(dq), num_warps=8,
     )  # fmt: skip
-    return shares
+    if problem.slope is not None:
+        add_slope_gradients(problem, clusters, fitted, rows[1], shares, dk, dv)

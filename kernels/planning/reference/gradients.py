@@ -13,13 +13,16 @@ from torch import Tensor
 
 from ...primitives.reference import widened, zero_if_not_finite
 from ...spec.modifiers import cap_derivative, capped
-from ...spec.pattern import SUMMARY
+from ...spec.pattern import SUMMARY, for_heads
 from ...spec.problem import Problem
 from ...spec.summaries import LARGEST_RAISE, Clusters, by_cluster, cluster_starts
+from .slope_gradients import add_slope_gradients
 from .summarise import weigh
 
 
-def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tensor], gradients: list[Tensor]) -> Tensor:
+def add_summary_gradients(
+    problem: Problem, clusters: Clusters, fitted: Tensor | None, rows: list[Tensor], gradients: list[Tensor]
+) -> None:
     d_keys, d_values, d_weights, shares = _to_summaries(problem, rows, gradients[0])
     own = weigh(
         problem, zero_if_not_finite(problem.k), zero_if_not_finite(problem.v), clusters, problem.mask.key_bias()
@@ -40,7 +43,8 @@ def add_summary_gradients(problem: Problem, clusters: Clusters, rows: list[Tenso
     dk = own.weights.mT @ direct + own.weights.mT @ pull * own.k + d_logits.mT @ own.centres
     for gradient, added in zip(gradients[1:], (dk, own.weights.mT @ d_values)):
         gradient += added.unflatten(1, (-1, problem.group)).sum(2).flatten(2, 3)[:, :, : gradient.shape[2]]
-    return shares
+    if problem.slope is not None:
+        add_slope_gradients(problem, clusters, fitted, rows[1], shares, *gradients[1:])
 
 
 def _to_summaries(problem: Problem, rows: list[Tensor], dq: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -50,7 +54,9 @@ def _to_summaries(problem: Problem, rows: list[Tensor], dq: Tensor) -> tuple[Ten
     tables = [
         by_cluster(x, *q.shape[1:3])[:, :, :, : problem.blocks.shape[3]].to(q.dtype) for x in problem.summaries[:3]
     ]
-    deltas, lse = (out * d_out).sum(3) - d_lse, lse.where(lse != -torch.inf, torch.inf)
+    # The slope adds q @ slope to every summary's value.
+    tilts = torch.zeros_like(q) if problem.slope is None else d_out @ widened(for_heads(problem.slope, q.shape[1])).mT
+    deltas, lse = (out * d_out).sum(3) - d_lse - (tilts * q).sum(3), lse.where(lse != -torch.inf, torch.inf)
     found, shares = [], []
     for cluster, (start, end) in enumerate(itertools.pairwise(cluster_starts(q.shape[2]))):
         (keys, values, log_weights), own = (x[:, :, cluster] for x in tables), (..., slice(start, end), slice(None))
@@ -59,7 +65,7 @@ def _to_summaries(problem: Problem, rows: list[Tensor], dq: Tensor) -> tuple[Ten
         p = (logits + log_weights[:, :, None] * math.log(2) - lse[..., None][own]).exp().where(stands_in, 0)
         ds = p * (d_out[own] @ values.mT - deltas[..., None][own])
         d_products = ds * (cap_derivative(logits, problem.softcap) * problem.scale)
-        dq[own] += d_products @ keys
+        dq[own] += d_products @ keys + p.sum(3, keepdim=True) * tilts[own]
         found.append((d_products.mT @ q[own], p.mT @ d_out[own], ds.sum(2)[..., None]))
         shares.append(p.sum(3))
     d_keys, d_values, d_weights = (torch.stack(parts, 3) for parts in zip(*found))
