@@ -16,7 +16,7 @@ from sparse_compile.kernels.sdpa.eager import decided_attention, settings_of, tr
 from sparse_compile.kernels.spec.reasons import Excluded, NotIncluded, Reason, Transformed
 from sparse_compile.kernels.spec.settings import Settings
 
-from . import barriers, graph
+from . import barriers, graph, sizes
 from .effects import Effects
 from .graph import name, value
 from .match import flex, fused_modules, handwritten, kernel_ops
@@ -94,7 +94,8 @@ class _Visit:
     def _safely(self, node: Node) -> Site | None:
         """The model is valid, so whatever goes wrong here costs one attention its speed, and no more."""
         try:
-            return self._visit(node)
+            site = self._visit(node)
+            return dataclasses.replace(site, work=sizes.work_of(node)) if site and site.reason else site
         except GuardOnDataDependentSymNode:
             return self._dense(node, DataDependent())
         except Exception as error:

@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 from collections.abc import Sequence
 
+from sparse_compile.kernels.runtime.timing import Work
 from sparse_compile.kernels.spec.reasons import Reason
 
 
@@ -14,6 +15,13 @@ class Site:
     reason: Reason | None = None  # why it stays dense
     shape: str = ""  # batch x heads x queries x keys x head size
     condition: str | None = None  # where the graph leaves it open, the sizes at which the op goes sparse
+    work: Work | None = dataclasses.field(default=None, repr=False, compare=False)  # of a dense one: see `sizes.py`
+
+    @property
+    def outcome(self) -> str:
+        if self.reason:
+            return f"dense: {self.reason}"
+        return f"sparse when {self.condition}" if self.condition else "sparse"
 
 
 def matches(path: str, globs: Sequence[str]) -> bool:

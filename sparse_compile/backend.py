@@ -50,7 +50,7 @@ def sparse_attn(
         compiled = SizeWatch(profile).around(compiled)
         if call:  # the same path may hold another profile at the next compile
             private.keep_options(call, lambda given: given | {"options": plain(options) | {"profile": profile}})
-    return followed(compiled, rewriter, place, sites, idle.note_run)
+    return followed(compiled, graph, rewriter, place, sites, idle.note_run)
 
 
 def _inductor(graph: GraphModule, example_inputs: Sequence[Any], patches: dict[str, Any]) -> Any:

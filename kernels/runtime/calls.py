@@ -2,9 +2,11 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -19,8 +21,6 @@ STALL_SECONDS, STALL_FACTOR = 0.25, 20  # no density makes a call this much slow
 
 TOO_DENSE = "The sparse calls kept most of their blocks. Raise 'target_error', or lower 'keep'"
 TOO_SMALL = "Calls of this size do not repay their planning here. Raise 'min_tokens', so that they stay dense"
-
-Figure = Callable[["Call"], float]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,8 @@ class Call:
     layout: Layout | None = dataclasses.field(default=None, repr=False)  # that a measured call of a denoiser used
     measured: bool = dataclasses.field(default=True, repr=False)  # a log may measure only some, and the rest hold NaN
     seconds: float = dataclasses.field(default=math.nan, repr=False, compare=False)  # of a sparse call, where known
-    work: Work | None = dataclasses.field(default=None, repr=False)  # the size of a sparse call
+    work: Work | None = dataclasses.field(default=None, repr=False)  # the call's size, where known
+    visited: float = dataclasses.field(default=math.nan, repr=False)  # the share of pairs that a dense kernel visits
     has_compiled: bool = dataclasses.field(default=False, repr=False, compare=False)  # its time includes a compile
 
     @property
@@ -72,7 +73,18 @@ class Gain:
         long = [call for call in calls if not call.is_short]
         if not (sparse := [call for call in long if call.sparse]):
             return Gain(reason=next((reason for reason, _ in reasons(long or calls)), None))
-        weight = _filled(sparse, lambda call: call.work.weight if call.work else math.nan, default=1.0)
+        visited = _filled(sparse, lambda call: call.visited, default=1.0)
+        size = _filled(long, lambda call: call.work.weight if call.work else math.nan, default=1.0)
+
+        estimate = functools.cache(Work.dense_seconds)
+
+        def weight(call: Call) -> float:
+            return size(call) * visited(call)
+
+        def dense_seconds(call: Call) -> float:  # a kernel that skips hidden blocks is timed without a mask
+            work = call.work and call.work._replace(is_masked=call.work.is_masked and visited(call) == 1)
+            return estimate(work) * visited(call) if work else math.nan
+
         density = _filled(sparse, lambda call: call.density)
         timed = [call for call in sparse if not math.isnan(call.seconds)]
         usual = statistics.median([call.seconds / weight(call) for call in timed] or [math.nan])
@@ -81,8 +93,7 @@ class Gain:
             return call.has_compiled or call.seconds > STALL_SECONDS + STALL_FACTOR * usual * weight(call)
 
         pace = _filled(sparse, lambda call: math.nan if is_stalled(call) else call.seconds / weight(call))
-        dense = {work: work.dense_seconds() if work else math.nan for work in {call.work for call in sparse}}
-        dense_pace = _filled(sparse, lambda call: dense.get(call.work, math.nan) / weight(call))
+        dense_pace = _filled(sparse, lambda call: dense_seconds(call) / weight(call))
         total, kept = sum(map(weight, long)), sum(weight(call) * density(call) for call in sparse)
         left_dense = sum(weight(call) for call in long if not call.sparse)
         return Gain(
@@ -173,10 +184,22 @@ def table(calls: Sequence[Call]) -> str:
         return ""
     rows = [["layer", "calls", "sparse", "density", "estimated error", "true error", "dense because"]]
     for module, own in by_layer(calls).items():
-        counts = (str(len(own)), str(sum(call.sparse for call in own)))
-        rows.append([module or "(top level)", *counts, *_means(_measured(own)), _why(own)])
+        counts, why = (str(len(own)), str(sum(call.sparse for call in own))), _first_few([x for x, _ in reasons(own)])
+        rows.append([module or "(top level)", *counts, *_means(_measured(own)), why])
     header, *body = zip(*(column for column in zip(*rows) if any(column[1:])))
     return format_table(header, body)
+
+
+def site_table(sites: Sequence[Any]) -> str:
+    """Returns one row for each `Site` of the pass, and then the remedies."""
+    if not sites:
+        return "No attention was found."
+    rows = [(site.module or "(top level)", site.shape, site.outcome) for site in sites]
+    remedies = dict.fromkeys(f"{site.reason.remedy}." for site in sites if site.reason and site.reason.remedy)
+    count = f"{sum(site.rewritten for site in sites)} of {len(sites)} rewritten"
+    return "\n".join(
+        [format_table(("module", "batch x heads x queries x keys x dim", "outcome"), rows), *remedies, count]
+    )
 
 
 def _filled(
@@ -205,10 +228,6 @@ def _means(calls: Sequence[Call]) -> tuple[str, str, str]:
 
     density, estimated = mean((call.density for call in calls), 3), mean((call.estimated_error for call in calls), 4)
     return density, estimated, mean((call.error for call in calls), 4)
-
-
-def _why(calls: Iterable[Call]) -> str:
-    return _first_few([reason for reason, _ in reasons(calls)])
 
 
 def _first_few(found: list[str]) -> str:

@@ -55,9 +55,21 @@ def timed(*arguments: Any) -> contextlib.AbstractContextManager[None]:
     return timing.timed(*arguments) if _observers() else contextlib.nullcontext()
 
 
-def add_dense(module: str, reason: Reason) -> None:
+def add_dense(module: str, reason: Reason, work: timing.Work | None = None) -> None:
     for observer in _observers():
-        observer.add(_call(module, sparse=False, reason=reason))
+        stopwatch = timing.running()
+        observer.add(_call(module, sparse=False, reason=reason, work=stopwatch.work if stopwatch else work))
+
+
+def is_logging() -> bool:
+    return any(isinstance(observer, Log) for observer in _observers())
+
+
+def add_left(module: str, reason: Reason, work: timing.Work | None = None) -> None:
+    """Tells the logs of dense attention that a graph runs with no op of ours."""
+    for log in _observers():
+        if isinstance(log, Log) and log.is_open:
+            log.left.append(_call(module, sparse=False, reason=reason, work=work))
 
 
 def start(module: str) -> "Recorder | None":
@@ -123,17 +135,26 @@ class Recorder:
             if self.detail >= Detail.ERROR
             else torch.zeros_like(exact)
         )
-        figures = torch.stack([(exact.sum() / visible.sum()).nan_to_num(1), error.mean().double()])
+        density = (exact.sum() / visible.sum()).nan_to_num(1)
+        figures = torch.stack([density, error.mean().double(), _visited(request, visible)])
         call = dataclasses.replace(self.call, path=self.path, layout=context.current().layout_of(request))
         if self.detail >= Detail.HEADS:
-            (density, mean_error), head_density = figures.tolist(), (exact / visible).nan_to_num(1).float().cpu()
-            heads: Any = {"head_density": head_density, "head_estimated_error": error.cpu()}
-            call = dataclasses.replace(call, density=density, estimated_error=mean_error, measured=True, **heads)
+            read: Any = dict(zip(("density", "estimated_error", "visited"), figures.tolist()))
+            read |= {"head_density": (exact / visible).nan_to_num(1).float().cpu(), "head_estimated_error": error.cpu()}
+            call = dataclasses.replace(call, measured=True, **read)
         if self.detail == Detail.TRUTH:
             true_error = measure.by_chunk(functools.partial(measure.true_error, dense), request, out).cpu()
             call = dataclasses.replace(call, head_error=true_error, kept_map=found.kept_map[0, 0].cpu())
         for observer, detail in self.details.items():
             observer.add(call, figures if detail and not call.measured else None)
+
+
+def _visited(request: Request, visible: Tensor) -> Tensor:
+    """SDPA visits every pair under a mask. flash-attn and FlexAttention, whose calls ask for `with_lse`, skip."""
+    if not (request.mask.may_pack and request.settings.with_lse):
+        return visible.new_ones(())
+    pairs = request.q.shape[2] * request.k.shape[2] / (2 if request.mask.causal else 1)
+    return (visible.mean() / pairs).clamp(1 / pairs, 1)
 
 
 def _is_exact(blocks: Tensor) -> Tensor:
@@ -145,4 +166,5 @@ def _count_blocks(problem: Problem) -> tuple[Tensor, Tensor]:
     blocks = problem.blocks
     states = problem.mask.block_states(problem.query_slots, problem.k.shape[2], problem.block_size, blocks.device)
     visible = (states != SKIP).expand_as(blocks)
-    return (_is_exact(blocks) & visible).sum((2, 3)).double(), visible.sum((2, 3)).double()
+    exact, pairs = _is_exact(blocks) & visible, math.prod(problem.block_size)
+    return exact.sum((2, 3)).double() * pairs, visible.sum((2, 3)).double() * pairs

@@ -36,7 +36,6 @@ class Work(NamedTuple):
     head_size: int
     is_causal: bool = False
     is_masked: bool = False  # SDPA would get a mask, and so take a slower kernel
-    is_packed: bool = False  # it sees only ranges of keys, of which a dense kernel may skip an unknown share
     dense_speed: float = 1.0  # of the host's dense kernel, over SDPA's
 
     @property
@@ -48,9 +47,16 @@ class Work(NamedTuple):
         """Is in proportion to the time of dense attention."""
         return self.pairs * (self.head_size + SOFTMAX_CHANNELS) / (2 if self.is_causal else 1)
 
+    @staticmethod
+    def of(query: Tensor, key: Tensor, is_causal: bool = False, is_masked: bool = False) -> "Work":
+        *leading, queries, head_size = query.shape
+        return Work(
+            query.device, query.dtype, math.prod(leading), queries, key.shape[-2], head_size, is_causal, is_masked
+        )
+
     def dense_seconds(self) -> float:
         """Estimates the dense kernel's time. It is NaN where that cannot be known."""
-        if self.is_packed or not self.pairs:
+        if not self.pairs:
             return math.nan
         heads, tokens = GPU_PROBE if self.device.type == "cuda" else (torch.get_num_threads(), CPU_PROBE_TOKENS)
         queries, keys = min(tokens, self.queries), min(tokens, self.keys)
@@ -97,9 +103,7 @@ def timed(query: Tensor, key: Tensor, mask: Tensor | None, labels: Tensor | None
     if query.dim() != 4 or key.dim() != 4 or (query.is_cuda and torch.cuda.is_current_stream_capturing()):
         yield
         return
-    batch, heads, queries, head_size = query.shape
-    sizes = (batch * heads, queries, key.shape[2], head_size)
-    stopwatch = Stopwatch(Work(query.device, query.dtype, *sizes, is_causal, mask is not None, labels is not None))
+    stopwatch = Stopwatch(Work.of(query, key, is_causal, mask is not None or labels is not None))
     token = _running.set(stopwatch)
     try:
         yield

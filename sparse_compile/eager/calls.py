@@ -12,10 +12,18 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import decode
-from sparse_compile.kernels.runtime import context
+from sparse_compile.kernels.runtime import context, records, timing
 from sparse_compile.kernels.sdpa import eager, flash, libraries, lse
 from sparse_compile.kernels.sdpa.arguments import Attention
-from sparse_compile.kernels.spec.reasons import OwnBackward, Reason, restored
+from sparse_compile.kernels.spec.reasons import (
+    DenseLayer,
+    Disabled,
+    Excluded,
+    NotIncluded,
+    OwnBackward,
+    Reason,
+    restored,
+)
 from sparse_compile.kernels.spec.settings import Settings
 from sparse_compile.kernels.spec.shapes import concrete
 
@@ -92,5 +100,14 @@ def attend(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], place: Pla
 def _sdpa(call: Attention, place: Place) -> Tensor:
     call.dropout_p, call.scale = concrete((call.dropout_p, call.scale))
     settings = place.settings_for(call.query.shape[-2] if call.query.dim() > 1 and not call.query.is_nested else 0)
-    out = eager.try_sparse(call, settings, place.module, barred=place.barred())
+    barred = place.barred()
+    if isinstance(barred, (Excluded, NotIncluded, DenseLayer, Disabled)) and not eager.reason_now(call, settings):
+        # Long attention that the user keeps dense is work that was not skipped, so reports must hear of its size.
+        if not private.is_fake(call.query):
+            work = timing.Work.of(call.query, call.key, call.is_causal)
+            records.add_dense(context.current().verdict(place.module)[0], barred, work)
+            return eager.dense_now(call)
+        if not (eager.trains(call.query, call.key, call.value) or torch.compiler.is_exporting()):
+            settings, barred = dataclasses.replace(settings, why_dense=barred), None  # the op calls SDPA
+    out = eager.try_sparse(call, settings, place.module, barred=barred)
     return eager.dense_now(call) if out is None else out

@@ -64,7 +64,7 @@ def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Comparis
                     found, got = _measure(trial, compiled)
                 with record(verify=True) as log:  # without CUDA graphs, whose replays record nothing
                     reports.append(trial.call(explain(model, **variant)))
-            found.label, found.calls = aim.label(own.rewriter.settings, log.calls), log.calls
+            found.label, found.log = aim.label(own.rewriter.settings, log.calls), log
             found.speedup, found.error = dense.seconds / found.seconds, relative_error(got, want)
             runs.append(found)
         return Comparison(trial.device_name(), dense, runs, reports[0].sites)

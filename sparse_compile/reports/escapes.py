@@ -15,7 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from sparse_compile.eager import calls, mode
 from sparse_compile.kernels import ops
 from sparse_compile.kernels.private import TorchDispatchMode, tree_leaves, without_modes
-from sparse_compile.kernels.runtime import context
+from sparse_compile.kernels.runtime import context, records
 from sparse_compile.kernels.runtime.calls import Call
 from sparse_compile.kernels.runtime.observers import Observer
 from sparse_compile.kernels.sdpa import libraries
@@ -42,9 +42,9 @@ class EscapeWatcher(TorchDispatchMode, Observer):
 
     supports_higher_order_operators = True
 
-    def __init__(self, model: Any, sites: list[Site]) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.sites, self.in_graph = sites, False
+        self.sites, self.in_graph = list[Site](), False
         self.paths = {id(part): path for path, part in model.named_modules()} if isinstance(model, nn.Module) else {}
         self.weights = WeakTensorKeyDictionary()  # softmaxes, and what was made of them short of a product
         self.outcomes: dict[str, list[Reason | None]] = collections.defaultdict(list)  # of our calls in graphs
@@ -91,7 +91,8 @@ class EscapeWatcher(TorchDispatchMode, Observer):
         if not any(map(_decides, files)):  # our own call gives its reason to `add`
             is_jagged = is_nested or any(file.is_relative_to(_TORCH / "nested") for file in files)
             hidden = (OutsideGraphs if can_be_enabled else HandwrittenOutsideGraphs)(line)
-            self._add(path, line, Nested() if is_jagged else reason or hidden)
+            self._add(path, line, reason := Nested() if is_jagged else reason or hidden)
+            records.add_left(path or "", reason)
 
     def add(self, call: Call, figures: Tensor | None = None) -> None:
         if self.in_graph:

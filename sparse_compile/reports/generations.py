@@ -93,7 +93,7 @@ def _sparse(pipe: Any, trial: Trial, options: dict[str, Any]) -> Run:
     with _enabled(pipe, options), context.updated(override=aim), context.observed_by(log):
         seconds, output = trial.timed(pipe)
     asked = parse({key: options.get(key) for key in ("preset", *TARGETS)})
-    return Run(aim.label(asked, log.calls), seconds, log.calls, output=output)
+    return Run(aim.label(asked, log.calls), seconds, log, output=output)
 
 
 def _prompt(args: Sequence[Any], kwargs: dict[str, Any]) -> str:

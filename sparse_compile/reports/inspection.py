@@ -13,41 +13,17 @@ from sparse_compile.eager.models import suspended
 from sparse_compile.integrations import ring
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime import context
-from sparse_compile.kernels.runtime.calls import Call, Gain, layouts
 from sparse_compile.kernels.runtime.observers import Detail, Log
-from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.options import parse_options, warn_of_unmatched_globs
 from sparse_compile.passes.follow import followed
 from sparse_compile.passes.place import Place, joined
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.escapes import EscapeWatcher
-from sparse_compile.reports.results import with_dense_sites
 from sparse_compile.reports.state import preserved
 from sparse_compile.switch import models_of
 
 Program = TypeVar("Program", GraphModule, ExportedProgram)
-
-
-@dataclasses.dataclass
-class Report:
-    sites: list[Site] = dataclasses.field(default_factory=list)
-    calls: Sequence[Call] = dataclasses.field(default=(), repr=False, compare=False)  # where the model has also run
-
-    def __str__(self) -> str:
-        if not self.sites:
-            return "No attention was found."
-        rows = [(site.module or "(top level)", site.shape, _outcome(site)) for site in self.sites]
-        table = format_table(("module", "batch x heads x queries x keys x dim", "outcome"), rows)
-        count = f"{sum(site.rewritten for site in self.sites)} of {len(self.sites)} rewritten"
-        remedies = dict.fromkeys(f"{site.reason.remedy}." for site in self.sites if site.reason and site.reason.remedy)
-        opening = filter(None, [Gain.of(self.calls).headline, layouts(self.calls)]) if self.calls else []
-        return "\n".join([*opening, table, *remedies, count])
-
-
-def _outcome(site: Site) -> str:
-    if site.reason:
-        return f"dense: {site.reason}"
-    return f"sparse when {site.condition}" if site.condition else "sparse"
+Report = Log  # by this name, a pickled graph module knows the type of its `meta["sparse_attn"]`
 
 
 def rewrite(graph_module: Program, **options: Any) -> Program:
@@ -63,11 +39,11 @@ def rewrite(graph_module: Program, **options: Any) -> Program:
     module = graph_module.graph_module if isinstance(graph_module, ExportedProgram) else graph_module
     if not isinstance(module, GraphModule):
         raise TypeError(f"rewrite takes a GraphModule or an ExportedProgram, not a {type(module).__name__}")
-    module.meta["sparse_attn"] = Report(parse_options(options).rewriter.run(module))
+    module.meta["sparse_attn"] = Log(sites=parse_options(options).rewriter.run(module))
     return graph_module
 
 
-def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
+def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Log]:
     """Returns a function that runs the model once, and reports on each attention: sparse, or dense and why.
 
     The options are the backend's, such as `target_error`, `keep` and `min_tokens`. The model is left as it was.
@@ -79,9 +55,8 @@ def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
     private.require("compile", "paths", "reports")
     rewriter, model = parse_options(options).rewriter, private.unwrapped(model)
 
-    def run(*args: Any, **kwargs: Any) -> Report:
-        report = Report()
-        watcher = EscapeWatcher(model, report.sites)
+    def run(*args: Any, **kwargs: Any) -> Log:
+        watcher = EscapeWatcher(model)
 
         def backend(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
             place, listed = Place(follows=True), set()
@@ -90,19 +65,18 @@ def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Report]:
                 if (key := (id(here.root), here.prefix)) not in listed:
                     listed.add(key)
                     part = watcher.paths.get(id(here.root), "")  # where a part that was compiled beforehand is
-                    report.sites += [dataclasses.replace(site, module=joined(part, site.module)) for site in sites]
+                    watcher.sites += [dataclasses.replace(site, module=joined(part, site.module)) for site in sites]
 
             sites = rewriter.run(graph, example_inputs, place)
-            return followed(watcher.unwatched(graph.forward), rewriter, place, sites, list_sites)
+            return followed(watcher.unwatched(graph.forward), graph, rewriter, place, sites, list_sites)
 
         ring.prepare()
         if watcher.paths:
             warn_of_unmatched_globs(rewriter, watcher.paths.values())
         with under(options, model), preserved(model), compiled_by(backend, model) as compiled, watcher.watching():
-            with context.observed_by(log := Log(Detail.DENSITY)):
+            with context.observed_by(log := Log(Detail.DENSITY, sites=watcher.sites)):
                 compiled(*args, **kwargs)
-        report.calls = with_dense_sites(log.calls, report.sites)
-        return report
+        return log
 
     return run
 

@@ -6,7 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sparse_compile.kernels.runtime.calls import Call, Gain, layouts, mean_density, measured_headline, reasons
+from sparse_compile.kernels.runtime.calls import Call, layouts, mean_density, measured_headline, reasons
+from sparse_compile.kernels.runtime.observers import Log
 from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.frames import Frames
@@ -23,7 +24,7 @@ class Run:
 
     label: str
     seconds: float  # of one whole call
-    calls: list[Call] = dataclasses.field(default_factory=list, repr=False)
+    log: Log = dataclasses.field(default_factory=Log, repr=False)
     speedup: float = 1.0
     peak_memory: int = 0  # bytes allocated beyond the model and its inputs
     error: float = 0.0  # relative L2 of the floating-point outputs against dense
@@ -31,8 +32,12 @@ class Run:
     psnr: float = math.inf  # in dB, against the dense generation
 
     @property
+    def calls(self) -> list[Call]:
+        return self.log.calls
+
+    @property
     def density(self) -> float:
-        return mean_density(self.calls)
+        return mean_density(self.log.all_calls)
 
     def layers(self) -> Table:
         rows = [
@@ -63,8 +68,7 @@ class Comparison:
         """Says for each run whether it helped, by the times of whole calls, and then what a PSNR is worth."""
         lines = []
         for run in self.runs:
-            gain = Gain.of(with_dense_sites(run.calls, self.sites))
-            gain = dataclasses.replace(gain, seconds_saved=self.dense.seconds - run.seconds)
+            gain = dataclasses.replace(run.log.gain(), seconds_saved=self.dense.seconds - run.seconds)
             headline = measured_headline(gain.skipped, run.seconds, self.dense.seconds)
             lines.append(f"{run.label}: {'. '.join(filter(None, [headline, gain.advice]))}.")
         if used := layouts(call for run in self.runs for call in run.calls):
@@ -102,10 +106,3 @@ class Comparison:
         from sparse_compile.reports import page
 
         page.save(self, path)
-
-
-def with_dense_sites(calls: Sequence[Call], sites: Sequence[Site]) -> list[Call]:
-    """Adds a call for each attention that the pass left as it was, of which no log hears."""
-    heard = {(call.module, type(call.reason)) for call in calls}
-    unheard = [site for site in sites if site.reason and (site.module, type(site.reason)) not in heard]
-    return [*calls, *(Call(site.module, False, reason=site.reason) for site in unheard)]

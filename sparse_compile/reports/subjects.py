@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from sparse_compile.eager.models import suspended
-from sparse_compile.kernels.runtime import context, records
+from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.runtime.observers import Log
 from sparse_compile.options import parse_options
 from sparse_compile.passes.follow import followed
 from sparse_compile.passes.place import Place
-from sparse_compile.passes.site import Site
 from sparse_compile.reports.frames import Frames
 from sparse_compile.reports.inspection import compiled_by
 from sparse_compile.reports.sweeps import every_block
@@ -104,16 +103,10 @@ def _traced(model: Any, options: Any) -> Iterator[Any]:
 
     def backend(graph: GraphModule, example_inputs: Any) -> Callable[..., Any]:
         sites = rewriter.run(graph, example_inputs, place := Place(follows=True))
-        return followed(graph.forward, rewriter, place, sites, _record_dense_sites)
+        return followed(graph.forward, graph, rewriter, place, sites)
 
     with suspended(models_of(model)), compiled_by(backend, model) as compiled:
         yield compiled
-
-
-def _record_dense_sites(place: Place, sites: list[Site]) -> None:
-    for site in sites:
-        if site.reason:
-            records.add_dense(site.module, site.reason)
 
 
 def decibels(error: float) -> float:

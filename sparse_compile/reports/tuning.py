@@ -12,7 +12,7 @@ from sparse_compile.idle import NothingRewrittenWarning
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import method_of, parse
 from sparse_compile.kernels.runtime import context
-from sparse_compile.kernels.runtime.calls import Gain, reasons
+from sparse_compile.kernels.runtime.calls import reasons
 from sparse_compile.kernels.runtime.observers import Detail, Log
 from sparse_compile.kernels.spec.reasons import Baseline
 from sparse_compile.options import parse_options, plain
@@ -81,7 +81,7 @@ class _Tuning:
             raise ValueError(
                 "this model has sparse attention of its own, which no profile reaches: sweep it with compare"
             )
-        self.calls, self.measure = ours.calls, subject.measure(self.dense.output)
+        self.calls, self.measure = ours.log.all_calls, subject.measure(self.dense.output)
         self.steps = max((call.step + 1 for call in ours.calls if call.step is not None), default=0)
         qualities = subject.qualities(ours.output, self.dense.output)
         self.floor, self.margin = _worst(qualities), subject.margin(len(qualities))
@@ -120,7 +120,7 @@ class _Tuning:
     def _try(self, setting: Setting) -> Result:
         options = self._options(setting)
         run = self.runs[setting] = self._run("", options)
-        quality, gain = _worst(self.subject.qualities(run.output, self.dense.output)), Gain.of(run.calls)
+        quality, gain = _worst(self.subject.qualities(run.output, self.dense.output)), run.log.gain()
         run.output, attention = None, gain.dense_seconds - gain.seconds_saved
         if isinstance(self.subject, Pipeline):
             run.seconds -= gain.compile_seconds
@@ -130,7 +130,7 @@ class _Tuning:
 
     def _run(self, label: str, options: dict[str, Any] | None) -> Run:
         seconds, output = self.subject.run(options, log := Log(Detail.DENSITY, self.subject.measures_every))
-        return Run(label, seconds, log.calls, output=output)
+        return Run(label, seconds, log, output=output)
 
     def _options(self, setting: Setting) -> dict[str, Any]:
         has_target = "target_error" in method_of(parse({"preset": self.fixed.get("preset")})).own_options
@@ -153,7 +153,7 @@ class _Tuning:
             options,
             model="" if model is None else type(model).__name__,
             parameters=0 if model is None else count_parameters(model),
-            tokens=sorted({call.work.keys for call in self.calls if call.work}),
+            tokens=sorted({call.work.keys for call in self.calls if call.sparse and call.work}),
             steps=self.steps or None,
             device=self.subject.trial.device_name(),
             measure=self.measure,

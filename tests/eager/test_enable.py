@@ -279,7 +279,8 @@ def test_torch_compile_on_top(net, how, is_first, graphs):
         seen.clear()
         sc.enable(model, **SPARSE, dense_layers=[1])
     got, calls = logged(compiled, x)
-    assert torch.equal(got, want) and [call.module for call in calls] == PATHS[::2] and len(seen) == graphs
+    assert torch.equal(got, want) and len(seen) == graphs
+    assert [(call.module, call.sparse) for call in calls] == list(zip(PATHS, (True, False, True)))
     with sc.Steps(2).step(0), torch.compiler.set_stance("fail_on_recompile"):
         assert_close(compiled(x), dense)
     sc.disable(model)

@@ -5,12 +5,15 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
+from flash_ops import batched, packed
+from models import skip_inductor
 from reference import clustered
 
 import sparse_compile as sc
 from sparse_compile.kernels.runtime import context, first_call, measure, timing
 from sparse_compile.kernels.runtime.calls import TOO_DENSE, TOO_SMALL, Call, Gain, summary
-from sparse_compile.kernels.runtime.observers import Log
+from sparse_compile.kernels.runtime.observers import Detail, Log
 from sparse_compile.kernels.runtime.timing import Work
 from sparse_compile.kernels.spec.reasons import Decoding, DenseStep, Short
 
@@ -55,11 +58,74 @@ def test_short_calls_and_the_order_change_nothing(seed):
         ([sparse("a", 0.1, 0.1), Call("a", False, reason=DenseStep(0))], ["Skipped 45%", DenseStep.remedy]),
         ([Call("a", False, reason=DenseStep(0)), *SHORT * 2], ["Skipped 0% of attention's work. 0 of 1", "step 0"]),
         (SHORT, ["None of 2 attention calls was long enough", Short.remedy]),
-        ([sparse("a", 0.1, 0.1, is_packed=True)], ["Skipped 90% of attention's work. 1 of 1"]),
+        ([sparse("a", 0.1, math.nan)], ["Skipped 90% of attention's work. 1 of 1"]),
     ],
 )
 def test_the_line_says_what_to_change_and_gives_no_figure_that_it_lacks(calls, words):
     assert [text for text in words if text not in summary(calls)] == []
+
+
+class Mixed(torch.nn.Module):
+    """Three attentions: over all the tokens, over half of them, and over a few."""
+
+    class Attend(torch.nn.Module):
+        def __init__(self, dropout=0.0):
+            super().__init__()
+            self.dropout = dropout
+
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x, dropout_p=self.dropout)
+
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.large, self.small, self.text = self.Attend(dropout), self.Attend(), self.Attend()
+
+    def forward(self, x):
+        return self.large(x), self.small(x[:, :, ::2]), self.text(x[:, :, :7])
+
+
+@pytest.mark.parametrize("way", ["backend", "dynamic", "dropout", "enable", "enable and compile"])
+def test_attention_that_stays_dense_counts_by_its_size(way, monkeypatch):
+    skip_inductor(monkeypatch)
+    options = SPARSE | ({} if way == "dropout" else {"exclude": ["large", "text"]})
+    model = Mixed(0.5 * (way == "dropout"))
+    if way.startswith("enable"):
+        sc.enable(model, **options)
+        model = model if way == "enable" else torch.compile(model, backend="aot_eager")
+    else:
+        model = torch.compile(model, backend="sparse_attn", options=options, dynamic=way == "dynamic")
+    for tokens in (512, 1024) if way == "dynamic" else (512,):
+        with sc.record() as log, torch.no_grad():
+            model(torch.randn(1, 2, tokens, 16))
+        assert log.gain().skipped == pytest.approx(0.75 / 5)
+        assert "1 of 2 long attention calls" in str(log) and ("dropout" if way == "dropout" else "exclude") in str(log)
+
+
+def test_explain_gives_the_same_report_as_a_record():
+    report = sc.explain(Mixed(), **SPARSE, exclude=["large", "text"])(torch.randn(1, 2, 512, 16))
+    assert type(report) is Log and report.gain().skipped == pytest.approx(0.75 / 5)
+    assert str(report).startswith("Skipped 15%") and str(report).endswith("1 of 3 rewritten")
+
+
+@pytest.mark.parametrize("detail", [Detail.DENSITY, Detail.HEADS])
+@pytest.mark.parametrize(("kind", "visited"), [("packed", 0.375), ("window", 0.23), ("sdpa", 1)])
+def test_a_kernel_that_skips_hidden_blocks_is_timed_on_the_others(kind, visited, detail, monkeypatch):
+    monkeypatch.setattr(timing, "_probe", lambda probe: probe.pairs / 2048**2 * (3 if probe.is_masked else 1))
+    x, edges = torch.randn(1, 2048, 1, 16), torch.tensor([0, 512, 1024, 2048], dtype=torch.int32)
+    window = (torch.arange(2048) - torch.arange(2048)[:, None]).abs() <= 256
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            if kind == "packed":
+                return packed(x[0], x[0], x[0], edges, edges, 1024, 1024, 0.0, 0.25, False)
+            if kind == "window":
+                return batched(x, x, x, 0.0, 0.25, False, 256, 256, 0.0, None, False)
+            return F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3, window)
+
+    with context.observed_by(log := Log(detail)):
+        sc.enable(Model(), **SPARSE)(x)
+    assert log.gain().dense_seconds == pytest.approx(3 if kind == "sdpa" else visited, rel=0.15)
+    assert " about " in log.gain().headline
 
 
 def test_every_sparse_call_is_timed_and_sdpa_runs_only_for_the_report(device, monkeypatch):

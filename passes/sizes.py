@@ -1,0 +1,54 @@
+"""How large an attention is that a graph leaves dense, so that reports can count it among the calls."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from sparse_compile.kernels.runtime.timing import Work
+
+from .graph import name, value
+from .match import fused_modules, handwritten, kernel_ops
+
+USUAL_HEAD_SIZE = 64  # a softmax does not show it
+
+
+def work_of(node: Node) -> Work | None:
+    """Its sizes may be formulas in the graph's symbols. It is None where the node's arguments do not show them."""
+    if value(node) is None or name(node) in fused_modules.NAMES:
+        return None
+    args, kwargs = value((node.args, node.kwargs))
+    if meaning := kernel_ops.meaning_of(node):
+        args, kwargs = (), vars(meaning.as_sdpa(meaning.read(node.target, args, kwargs)))
+    named = [kwargs[key] for key in ("query", "key") if key in kwargs]
+    q, k = (*args[: 2 - len(named)], *named, None, None)[:2]
+    if name(node) in handwritten.NAMES:
+        q, k = value(node), None
+    if not all(isinstance(x, Tensor) and x.dim() > 1 and not x.is_nested for x in (q, q if k is None else k)):
+        return None
+    keys, head_size = (q.shape[-1], USUAL_HEAD_SIZE) if k is None else k.shape[-2:]
+    sizes = (sympy.prod(map(_formula, q.shape[:-2])), *map(_formula, (q.shape[-2], keys, head_size)))
+    return Work(q.device, q.dtype, *sizes, is_causal=kwargs.get("is_causal") is True)
+
+
+def sizer(module: GraphModule) -> Callable[[Work | None, Sequence[Any]], Work | None]:
+    """Returns a function that puts the sizes of one run's inputs into such formulas."""
+    sources: dict[sympy.Symbol, tuple[int, int | None]] = {}  # the input that has each, and its dimension
+    for place, x in enumerate(value(module.graph.find_nodes(op="placeholder"))):
+        for dim, size in enumerate(x.shape) if isinstance(x, Tensor) else [(None, x)]:
+            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+                sources[size.node.expr] = place, dim
+
+    def sized(work: Work | None, inputs: Sequence[Any]) -> Work | None:
+        known = {symbol: inputs[i] if dim is None else inputs[i].shape[dim] for symbol, (i, dim) in sources.items()}
+        sizes = [sympy.sympify(x).subs(known) for x in work[2:6]] if work else []
+        return Work(*work[:2], *map(int, sizes), *work[6:]) if work and all(x.is_number for x in sizes) else None
+
+    return sized
+
+
+def _formula(size: Any) -> Any:
+    return size.node.expr if isinstance(size, torch.SymInt) else size
