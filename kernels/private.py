@@ -31,7 +31,7 @@ NEEDED = {
     "enable": """
         nn.Module._call_impl nn.Module.__call__#_call_impl,_compiled_call_impl nn.Module._replicate_for_data_parallel
         _C._len_torch_function_stack _C._get_function_stack_at _dynamo.eval_frame.skip_code
-        _functorch._aot_autograd.runtime_wrappers
+        _functorch._aot_autograd.runtime_wrappers nn.attention.flex_attention.flex_attention_hop
         _dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer""",
     "compile": """
         _subclasses.fake_tensor.FakeTensorMode _subclasses.fake_tensor.unset_fake_temporarily
@@ -167,7 +167,13 @@ def example_of(x: Any) -> Any:
 
 
 sdpa = _find("_C._nn.scaled_dot_product_attention")  # other libraries replace the public name
-flex_identity = _find("nn.attention.flex_attention._identity")  # the `score_mod` of a call that gives none
+
+
+def around_flex_attention(wrap: Callable[..., Any]) -> None:
+    """Has each call of FlexAttention's op go to `wrap`, with the op as it was in front of the arguments."""
+    if (hop := _find("nn.attention.flex_attention.flex_attention_hop")) is not None:
+        call = (kind := type(hop)).__call__
+        kind.__call__ = functools.wraps(call)(lambda op, *args, **named: wrap(call.__get__(op), *args, **named))
 
 
 def cpu_flash_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:

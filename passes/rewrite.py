@@ -35,7 +35,6 @@ _OUR_FUNCTIONS = (
     "trained_attention",
     "attention_with_lse",
     "enabled_attention",
-    "enabled_flex",
     "sharded_attention",
     "h3",
     "attend",

@@ -14,7 +14,7 @@ from sparse_compile import idle
 from sparse_compile.integrations import ring
 from sparse_compile.kernels import ops, private
 from sparse_compile.options import parse_options, plain
-from sparse_compile.passes.follow import followed
+from sparse_compile.passes import follow
 from sparse_compile.passes.place import Place
 from sparse_compile.profiles import SizeWatch
 
@@ -50,13 +50,13 @@ def sparse_attn(
         compiled = SizeWatch(profile).around(compiled)
         if call:  # the same path may hold another profile at the next compile
             private.keep_options(call, lambda given: given | {"options": plain(options) | {"profile": profile}})
-    return followed(compiled, graph, rewriter, place, sites, idle.note_run)
+    return follow.followed(compiled, graph, rewriter, place, sites, idle.note_run)
 
 
 def _inductor(graph: GraphModule, example_inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
     compiler = private.compile_fx()
     config: Any = torch.compiler.config
-    tag = config.cache_key_tag + _code_version()
+    tag = config.cache_key_tag + code_version()
 
     def compile_tagged(*args: Any, **kwargs: Any) -> Any:  # the backward is compiled later, when it first runs
         with config.patch(cache_key_tag=tag):
@@ -85,7 +85,9 @@ sparse_attn.reset = private.reset_cuda_graphs  # type: ignore[attr-defined]
 
 
 @functools.cache
-def _code_version() -> str:
+def code_version() -> str:
     """The compile caches keep the traced fakes and backward, and would not notice a change to them."""
-    folder = pathlib.Path(ops.__file__).parent
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))).hexdigest()
+    files = [
+        path for module in (ops, follow) for path in sorted(pathlib.Path(str(module.__file__)).parent.rglob("*.py"))
+    ]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -170,12 +170,9 @@ def _from_block_mask(given: BlockMask) -> dict[str, Any]:
     if any(size % 64 for size in given.BLOCK_SIZE):
         raise ValueError(f"the BlockMask's BLOCK_SIZE must be multiples of 64, not {given.BLOCK_SIZE}")
     blocks = Blocks.of(given.as_tuple()[:-1])
-    partial, full = blocks.maps(cdiv(given.seq_lengths[1], blocks.block_k))
-    listed, sizes = partial | full, (math.gcd(blocks.block_q, 128), math.gcd(blocks.block_k, 128))
-    for dim, own, size, tokens in zip((2, 3), given.BLOCK_SIZE, sizes, given.seq_lengths):
-        listed = listed.repeat_interleave(own // size, dim).narrow(dim, 0, cdiv(tokens, size))
-    mask = None if given.mask_mod is noop_mask else _inside_blocks(given, blocks, partial, full)
-    return to_pattern(listed, sizes) | ({} if mask is None else {"mask": mask})
+    (*listed, sizes), maps = blocks.cut(*given.seq_lengths), blocks.maps(cdiv(given.seq_lengths[1], blocks.block_k))
+    mask = None if given.mask_mod is noop_mask else _inside_blocks(given, blocks, *maps)
+    return to_pattern(listed[0] | listed[1], sizes) | ({} if mask is None else {"mask": mask})
 
 
 def _inside_blocks(given: BlockMask, blocks: Blocks, partial: Tensor, full: Tensor) -> Tensor | str | None:

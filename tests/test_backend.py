@@ -221,7 +221,7 @@ def test_a_new_version_of_our_code_compiles_the_backward_again(monkeypatch):
     x, misses = torch.randn(1, 1, 256, 16, requires_grad=True), []
     first, second = uuid.uuid4().hex, uuid.uuid4().hex
     for version in (first, first, second):
-        monkeypatch.setattr("sparse_compile.backend._code_version", lambda version=version: version)
+        monkeypatch.setattr("sparse_compile.backend.code_version", lambda version=version: version)
         torch.compiler.reset()
         counters.clear()
         sparse(attend, keep=0.5)(x, x, x).sum().backward()

@@ -53,6 +53,7 @@ FORMS = {
     "FlashAttention 3": lambda x: released_third(*by_token(x))[0],
     "torch's `varlen_attn`": lambda x: varlen_attn(*(y[0] for y in by_token(x)), ENDS, ENDS, TOKENS, TOKENS),
     "FlexAttention,": lambda x, blocks: flex_attention(x, x + 1, x + 2, block_mask=blocks),
+    "FlexAttention whose": lambda x: flex_attention(x, x + 1, x + 2, lambda s, b, h, i, j: 9 * (s / 9).tanh()),
     "FlexAttention with": lambda x: flex_attention(x, x + 1, x + 2, lambda score, b, h, i, j: score + j / 99),
     "SageAttention": lambda x: sage(x),
     "xformers": lambda x: xformers(x),

@@ -1,40 +1,51 @@
-"""FlexAttention in an enabled module. torch compiles every call of it, so Dynamo is always tracing this."""
+"""FlexAttention in an enabled module.
 
+torch compiles every call of it, and its two functions can be read only once Dynamo has made graphs of them. So the call
+is marked while Dynamo traces it, and is taken when the traced op is called.
+"""
+
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.fx import GraphModule
 
+from sparse_compile.backend import code_version
 from sparse_compile.eager.calls import Place
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import decode
 from sparse_compile.kernels.sdpa import eager, flex
-
-_DENSE, _UNMASKED, _MASKED = range(3)
-
-
-def attend(op: Callable[..., Any], args: Sequence[Any], place: Place) -> Any:
-    q, k, v, score_mod, (*block_mask, mask_mod), scale, options = args[:7]
-    fields = q, k, v, score_mod is not private.flex_identity, block_mask, scale, options
-    verdict, allowed = _verdict(fields, None, *place), None
-    if verdict.dim() == _MASKED:
-        allowed = flex.allowed_pairs(mask_mod, q, k)
-        verdict = _verdict(fields, allowed, *place)
-    return op(*args) if verdict.dim() == _DENSE else enabled_flex(fields, allowed, *place)
+from sparse_compile.passes.match.flex import MARK
+from sparse_compile.passes.match.flex_mods import MaskMod, factor_and_cap
 
 
-@torch.compiler.allow_in_graph
-def _verdict(fields: Sequence[Any], allowed: Tensor | None, *facts: Any) -> Tensor:
-    """Answers by the rank of its result, which Dynamo can branch on. Steps and paths are left to the op."""
-    call, place = flex.Flex(*fields), Place(*facts)
-    if reason := flex.reason_to_stay_dense(call, decode(place.settings), allowed) or place.barred():
-        eager.stays_dense(reason, call.q, place.module)
-    return torch.empty([0] * (_DENSE if reason else _MASKED if call.is_masked else _UNMASKED), device=call.q.device)
+def marked(args: Sequence[Any], place: Place) -> tuple[Any, ...]:
+    """Returns the op's arguments, with the place among the `kernel_options`."""
+    return *args[:6], {**args[6], MARK: _mark(place.settings, place.module, place.reason)}, *args[7:]
 
 
-@torch.compiler.allow_in_graph
-def enabled_flex(fields: Sequence[Any], allowed: Tensor | None, *facts: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call, place = flex.Flex(*fields), Place(*facts)
-    mask = None if allowed is None else flex.whole_mask(call, allowed)
-    return flex.sparse_flex(call, mask, decode(place.settings), call.options["OUTPUT_LOGSUMEXP"], place.module)
+@torch.compiler.assume_constant_result
+def _mark(*place: str) -> str:
+    return json.dumps([code_version(), *place])  # the compile caches keep what the marked op was lowered to
+
+
+def _attend(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) < 7 or MARK not in args[6]:
+        return op(*args, **kwargs)
+    q, k, v, score_mod, (*block_mask, mask_mod), scale, given, of_scores, of_mask = (*args, (), ())[:9]
+    options, place = {key: x for key, x in given.items() if key != MARK}, Place(*json.loads(given[MARK])[1:])
+    if isinstance(score_mod, GraphModule):
+        call = flex.Flex(q, k, v, factor_and_cap(score_mod, of_scores), block_mask, scale, options)
+        settings, mask, visible = decode(place.settings), MaskMod(mask_mod, call.prefers_rules), []
+        reason = flex.reason_to_stay_dense(call, settings, bool(mask.clauses)) or place.barred()
+        if call.is_masked and not reason:
+            visible = mask.visible(q, k, *of_mask)
+            reason = None if mask.clauses else flex.why_too_large(call, *visible)
+        if not reason:  # steps and paths are left to our op
+            return flex.sparse_flex(call, visible, settings, options["OUTPUT_LOGSUMEXP"], place.module)
+        eager.stays_dense(reason, q, place.module)
+    return op(*args[:6], options, *args[7:])
+
+
+private.around_flex_attention(_attend)

@@ -39,7 +39,7 @@ class Catcher(TorchFunctionMode):
         is_flex = func is torch.ops.higher_order.flex_attention
         if (name or is_flex) and not (self.place.is_for_the_pass and not self.place.reason and not self.place.grid):
             place = self._place(self.had_grad and not torch.is_grad_enabled())
-            return flex.attend(func, args, place) if is_flex else enabled_attention(name, args, kwargs, *place)
+            return func(*flex.marked(args, place)) if is_flex else enabled_attention(name, args, kwargs, *place)
         if func is torch.ops.higher_order.tag_activation_checkpoint:  # a mode is off while it runs a call
             return func(self._caught(args[0]), *args[1:], **kwargs)
         if func is torch.ops.higher_order.cond:

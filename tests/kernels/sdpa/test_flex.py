@@ -1,15 +1,29 @@
 """FlexAttention under `enable` and under the pass."""
 
+import random
+
 import pytest
 import torch
 from models import EXACT, rewriting_backend, skip_inductor, through_aot_autograd
 from reference import assert_close, attention, clustered, error, gradients
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask, flex_attention
+from torch.nn.attention.flex_attention import (
+    BlockMask,
+    and_masks,
+    create_block_mask,
+    create_mask,
+    flex_attention,
+    or_masks,
+)
 
 import sparse_compile as sc
 from sparse_compile.kernels.sdpa import flex
+from sparse_compile.kernels.spec.masks import Mask
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse")
+
+
+def causal(b, h, i, j):
+    return j <= i
 
 
 class Model(torch.nn.Module):
@@ -97,6 +111,106 @@ def test_what_stays_dense_is_listed(why, monkeypatch):
     assert torch.equal(got, want) and call.reason == site.reason and why in call.reason and "Flex" in call.reason
 
 
+def _mask_mods(ids, real):
+    """By name: the function, and whether it can be put as rules."""
+    return {
+        "causal": (lambda b, h, i, j: i >= j, True),
+        "documents": (lambda b, h, i, j: (ids[b][i] == ids[b][j]) & ~(j - h > i) & real[b, j] & (i != 7), True),
+        "window": (lambda b, h, i, j: (i - j).abs() < 150, True),
+        "sinks": (lambda b, h, i, j: (j <= i) & ((i - j <= 130) | (j < 4) | (i % 100 == 0)), True),
+        "frames": (lambda b, h, i, j: i // 90 + 1 > j // 90, True),
+        "padding": (lambda b, h, i, j: real[b, j], True),
+        "composed": (and_masks(causal, or_masks(lambda b, h, i, j: j + 200 > i, lambda b, h, i, j: j < 9)), True),
+        "two ranges": (lambda b, h, i, j: (j < i - 200) | (j == i), False),
+        "stride": (lambda b, h, i, j: (i - j) % 3 == 0, False),
+    }
+
+
+@pytest.fixture
+def masks_given(monkeypatch):
+    """Every mask counts as large. Lists the kinds of mask that the op gets."""
+    seen, check = [], Mask.of
+    monkeypatch.setattr(flex, "SMALL_MASK_BYTES", 0)
+    monkeypatch.setattr(flex, "OUTPUTS_OF_RULES", 0)
+    monkeypatch.setattr(Mask, "of", lambda *xs: seen.append(found := check(*xs)) or found)
+    return seen
+
+
+@pytest.mark.parametrize("way", ["enable", "pass"])
+@pytest.mark.parametrize("name", _mask_mods(0, 0))
+def test_a_large_mask_takes_no_byte_for_each_pair(device, way, name, masks_given):
+    ids, real = device.put(torch.arange(420) // torch.tensor([[110], [270]]), torch.rand(2, 420) < 0.9)
+    mod, has_rules = _mask_mods(ids, real)[name]
+    q, (k, v), sizes = device.randn(2, 2, 400, 32), device.randn(2, 2, 1, 420, 32), (2, 2, 400, 420, device.device)
+    model = WAYS[way]({"block_mask": create_block_mask(mod, *sizes), "enable_gqa": True}, EXACT)
+    out, (call,) = run(model, q, k, v)
+    assert_close(out, attention(q, k, v, create_mask(mod, *sizes)))
+    assert call.sparse and all((x.values is None or x.values.shape[2] == 1) == has_rules for x in masks_given)
+    assert call.visited == pytest.approx(create_mask(mod, *sizes).float().mean().item(), rel=0.1)  # the method had them
+
+
+@pytest.mark.parametrize("way", ["enable", "backend"])
+@pytest.mark.parametrize("size", [64, 256])
+def test_lists_that_were_made_by_hand_hold_beside_the_rules(device, way, size, masks_given, monkeypatch):
+    if device.device == "cpu":
+        monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    skip_inductor(monkeypatch, through_aot_autograd)
+    draw, tokens = random.Random(size), 3 * size - 20
+    kinds = device.put(
+        torch.tensor([[[1, 0, 0], *([draw.choice([0, 1, 2]) for _ in "123"] for _ in "12")] for _ in "hh"])
+    )
+    kinds[0, 2], kinds[1, 1] = device.put(torch.tensor([0, 1, 2])), 0
+    lists = [((kinds == x).sum(2).int()[None], (kinds != x).byte().argsort(stable=True).int()[None]) for x in (1, 2)]
+    blocks = BlockMask.from_kv_blocks(*lists[0], *lists[1], size, causal, seq_lengths=(tokens, tokens))
+    pairs = kinds.repeat_interleave(size, 1).repeat_interleave(size, 2)[None, :, :tokens, :tokens]
+    mask, tensors = (pairs == 2) | (pairs == 1).tril(), [device.randn(1, 2, tokens, 64) for _ in "qkv"]
+    if way == "enable":
+        model = sc.enable(Model(torch.compile(flex_attention), block_mask=blocks), **EXACT)
+    else:
+        model = torch.compile(Model(block_mask=blocks), backend="sparse_attn", options=EXACT)
+    for own, want in zip(*(gradients(f, tensors, tensors[0]) for f in (model, lambda *xs: attention(*xs, mask)))):
+        assert_close(own, want)
+    assert masks_given and all(x.values is None for x in masks_given)
+
+
+CAPS = {
+    "softcap": (lambda x, b, h, i, j: 3.0 * torch.tanh(x / 3.0), True),
+    "scaled": (lambda x, b, h, i, j: (x * 0.5).tanh() * 3, True),
+    "scale": (lambda x, b, h, i, j: x / 2, True),
+    "twice": (lambda x, b, h, i, j: x.tanh().tanh(), False),
+    "by head": (lambda x, b, h, i, j: (x / 3).tanh() * (h + 1), False),
+    "square": (lambda x, b, h, i, j: x * x, False),
+    "inverse": (lambda x, b, h, i, j: 2 / (x * x + 1), False),
+}
+
+
+@pytest.mark.filterwarnings("ignore::sparse_compile.NothingRewrittenWarning")
+@pytest.mark.parametrize("way", ["enable", "pass"])
+@pytest.mark.parametrize("name", CAPS)
+def test_a_score_mod_that_is_a_softcap_goes_sparse(device, way, name):
+    (mod, is_taken), tensors = CAPS[name], [2 * device.randn(1, 2, 256, 32) for _ in "qkv"]
+    arguments = {"score_mod": mod, "block_mask": create_block_mask(causal, 1, 1, 256, 256, device.device)}
+    out, calls = run(WAYS[way](arguments, EXACT), *tensors)
+    assert any(call.sparse for call in calls) == is_taken
+    if is_taken:
+        assert_close(out, Model(**arguments)(*(x.float() for x in tensors)))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_two_layers_keep_their_own_softcaps(way, monkeypatch):
+    # A newer torch refuses, without us, a score_mod whose float has changed.
+    monkeypatch.setattr("torch._dynamo.config.specialize_float", torch.__version__ >= "2.15")
+
+    def layer(cap):
+        return {"score_mod": lambda x, b, h, i, j: cap * torch.tanh(x / cap)}
+
+    for cap in (2.0, 5.0, 0.5, 5.0):
+        tensors = 2 * torch.randn(3, 1, 1, 128, 16)
+        out, (call,) = run(WAYS[way](layer(cap), EXACT), *tensors)
+        assert call.sparse
+        assert_close(out, flex_attention(*tensors, **layer(cap)))
+
+
 def test_one_graph_serves_many_lengths_and_a_score_mod_that_does_nothing():
     graphs = []
     compiled = torch.compile(
@@ -108,10 +222,6 @@ def test_one_graph_serves_many_lengths_and_a_score_mod_that_does_nothing():
         assert [call.sparse for call in calls] == [True]
         assert_close(out, attention(x, x + 1, x + 2, create_mask(causal, 1, 1, tokens, tokens, "cpu")))
     assert len(graphs) == 1
-
-
-def causal(b, h, i, j):
-    return j <= i
 
 
 def unchanged(score, b, h, i, j):
