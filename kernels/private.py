@@ -139,6 +139,16 @@ def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, A
     )
 
 
+def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """Lists the tensors that a call writes to. A higher-order op has no schema, and gives none."""
+    names = [x.name for x in schema(op).arguments if x.alias_info and x.alias_info.is_write] if is_op(op) else []
+    return [x for name in names for x in tree_leaves(bind(op, args, kwargs)[name]) if isinstance(x, Tensor)]
+
+
+def below_backend_select(keys: Any) -> Any:
+    return keys.remove(torch._C.DispatchKey.BackendSelect)
+
+
 # Fake tensors and graphs
 
 
@@ -418,6 +428,10 @@ def keep_options(call: RunningCompile, change: Callable[[Any], Any]) -> None:
     wrapper = torch._dynamo.eval_frame.innermost_backend(call.owner.callback)
     if isinstance(wrapper, torch._TorchCompileWrapper):
         wrapper.kwargs = change(wrapper.kwargs)
+
+
+def options_of(call: RunningCompile) -> Mapping[str, Any]:
+    return torch._dynamo.eval_frame.innermost_backend(call.owner.callback).kwargs.get("options") or {}
 
 
 def running_backend() -> str:

@@ -173,8 +173,5 @@ class _Writes(private.TorchDispatchMode):
         self.storages: list[Any] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = private.bind(func, args, kwargs or {})
-        for parameter in private.schema(func).arguments:
-            if parameter.alias_info and parameter.alias_info.is_write:
-                self.storages += _storages(given[parameter.name])
+        self.storages += _storages(private.written_by(func, args, kwargs or {}))
         return func(*args, **(kwargs or {}))

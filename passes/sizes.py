@@ -14,6 +14,7 @@ from .graph import name, value
 from .match import fused_modules, handwritten, kernel_ops
 
 USUAL_HEAD_SIZE = 64  # a softmax does not show it
+_SIZES = ("heads", "queries", "keys", "head_size")
 
 
 def work_of(node: Node) -> Work | None:
@@ -24,14 +25,13 @@ def work_of(node: Node) -> Work | None:
     if meaning := kernel_ops.meaning_of(node):
         args, kwargs = (), vars(meaning.as_sdpa(meaning.read(node.target, args, kwargs)))
     named = [kwargs[key] for key in ("query", "key") if key in kwargs]
-    q, k = (*args[: 2 - len(named)], *named, None, None)[:2]
-    if name(node) in handwritten.NAMES:
-        q, k = value(node), None
+    tensors: Any = (value(node), None) if name(node) in handwritten.NAMES else (*args[: 2 - len(named)], *named, None)
+    q, k = tensors[:2]
     if not all(isinstance(x, Tensor) and x.dim() > 1 and not x.is_nested for x in (q, q if k is None else k)):
         return None
     keys, head_size = (q.shape[-1], USUAL_HEAD_SIZE) if k is None else k.shape[-2:]
-    sizes = (sympy.prod(map(_formula, q.shape[:-2])), *map(_formula, (q.shape[-2], keys, head_size)))
-    return Work(q.device, q.dtype, *sizes, is_causal=kwargs.get("is_causal") is True)
+    heads, queries = sympy.prod(map(_formula, q.shape[:-2])), _formula(q.shape[-2])
+    return Work(q.device, q.dtype, heads, queries, _formula(keys), _formula(head_size), kwargs.get("is_causal") is True)
 
 
 def sizer(module: GraphModule) -> Callable[[Work | None, Sequence[Any]], Work | None]:
@@ -44,8 +44,10 @@ def sizer(module: GraphModule) -> Callable[[Work | None, Sequence[Any]], Work | 
 
     def sized(work: Work | None, inputs: Sequence[Any]) -> Work | None:
         known = {symbol: inputs[i] if dim is None else inputs[i].shape[dim] for symbol, (i, dim) in sources.items()}
-        sizes = [sympy.sympify(x).subs(known) for x in work[2:6]] if work else []
-        return Work(*work[:2], *map(int, sizes), *work[6:]) if work and all(x.is_number for x in sizes) else None
+        sizes: Any = {name: sympy.sympify(getattr(work, name)).subs(known) for name in _SIZES if work}
+        if work and all(x.is_number for x in sizes.values()):
+            return work._replace(**{name: int(x) for name, x in sizes.items()})  # type: ignore[arg-type]
+        return None
 
     return sized
 

@@ -12,6 +12,7 @@ if not (pathlib.Path(__path__[0]) / "kernels" / "ops.py").exists():
 from sparse_compile import backend, nn, sparsevlm
 from sparse_compile.functional import attention
 from sparse_compile.idle import NothingRewrittenWarning
+from sparse_compile.integrations import flash3 as _flash3
 from sparse_compile.integrations import transformers as _transformers
 from sparse_compile.integrations.checkpoints import load_checkpoint
 from sparse_compile.kernels.runtime.records import record
@@ -25,6 +26,7 @@ from sparse_compile.schedule.steps import Steps
 from sparse_compile.switch import compile_pipeline, disable, enable, restore_pipeline
 
 backend.register_if_not_installed()
+_flash3.register()
 _transformers.register()
 
 __all__ = [

@@ -69,7 +69,7 @@ def note_use() -> None:
 def note_graph(graph: GraphModule, rewriter: Rewriter, place: Place, sites: list[Site], paths: set[str]) -> None:
     """Hears of a graph that was just compiled. Under `enable` or `compare`, their watch speaks for all graphs."""
     is_part = place.prefix or private.ends_at_a_break(graph) or private.is_tracing_after_a_break()
-    now, own = context.current(), _watch_of(place)
+    now, own = context.current(), watch_of(place)
     for observer in (*now.observers, own):
         for reason in [site.reason for site in sites if site.reason] + [GraphBreaks()] * bool(is_part):
             observer.add_traced(reason)
@@ -92,12 +92,12 @@ def note_graph(graph: GraphModule, rewriter: Rewriter, place: Place, sites: list
 
 def note_run(place: Place, sites: list[Site]) -> None:
     """Hears of each run, also of a graph that another `torch.compile` with the same options left in Dynamo's cache."""
-    if not (watch := _watch_of(place)).is_judged:
+    if not (watch := watch_of(place)).is_judged:
         for site in sites:
             watch.add(Call(site.module, site.rewritten, reason=site.reason))
 
 
-def _watch_of(place: Place) -> Watch:
+def watch_of(place: Place) -> Watch:
     return vars(place.call.owner).setdefault("sparse_attn_watch", Watch()) if place.call else Watch()
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from flash_ops import batched, released_third, sage, xformers
-from models import Block, rewriting_backend
+from models import Block, skip_inductor
 from reference import assert_close, error
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -89,17 +89,19 @@ def test_every_row_has_its_form():
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", FORMS)
-def test_the_manual_says_what_happens(name):
+def test_the_manual_says_what_happens(name, monkeypatch):
     (promised,) = [cells for words, *cells in table() if words.startswith(name)]
-    model, x, graphs = Model(name), torch.randn(1, 2, TOKENS, 16), []
+    model, x = Model(name), torch.randn(1, 2, TOKENS, 16)
+    skip_inductor(monkeypatch)
     with torch.no_grad(), sc.record() as compiled:
-        torch.compile(model, backend=rewriting_backend(graphs, **OPTIONS))(x)
+        torch.compile(model, backend="sparse_attn", options=OPTIONS)(x)
     with torch.no_grad(), sc.record() as eager:
         sc.enable(model, **OPTIONS)(x)
-    sites = [site for graph in graphs for site in graph.meta["sparse_attn"].sites]
-    for cell, log, seen in zip(promised, (compiled, eager), (sites, eager.calls)):
+    for cell, log in zip(promised, (compiled, eager)):
         is_sparse = any(call.density < 1 for call in log.calls)
-        assert cell.startswith("Sparse" if is_sparse else "Listed" if any(x.reason for x in seen) else "Not seen")
+        assert cell.startswith(
+            "Sparse" if is_sparse else "Listed" if any(x.reason for x in log.all_calls) else "Not seen"
+        )
 
 
 @pytest.mark.slow

@@ -103,7 +103,7 @@ def sparse_flex(
     if len(visible) < 2:
         out, lse = attend(_whole_mask(call, *visible) if visible else None)
     else:
-        labels, bounds, keys = (*visible, None)[:3]
+        labels, bounds, keys = visible[0], visible[1], visible[2] if visible[2:] else None
         partial, full, size = Blocks.of(call.block_mask).cut(q.shape[2], k.shape[2])
         # The lists of a BlockMask that was made by hand need not be its `mask_mod`'s. Such rows are computed exactly.
         states = Mask(keys, labels, bounds).block_states(q.shape[2], k.shape[2], size, q.device)

@@ -36,7 +36,8 @@ def factor_and_cap(score_mod: GraphModule, buffers: Sequence[Any]) -> tuple[floa
     node, *others = score_mod.graph.find_nodes(op="placeholder")
     given, factors = dict(zip(others[4:], buffers)), [1.0]  # before any tanh, and after it
     for item in score_mod.graph.nodes:  # a float that has changed between calls comes in a tensor, whose fake knows it
-        if name(item) == "item" and getattr(x := given.get(item.args[0]), "dtype", None) == torch.float64 and x.is_cpu:
+        x = given.get(item.args[0]) if name(item) == "item" else None
+        if isinstance(x, Tensor) and x.dtype == torch.float64 and x.is_cpu:
             given[item] = x.item()
     while len(node.users) == 1:
         source, (node,) = node, node.users

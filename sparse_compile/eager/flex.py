@@ -33,7 +33,8 @@ def _mark(*place: str) -> str:
 def _attend(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) < 7 or MARK not in args[6]:
         return op(*args, **kwargs)
-    q, k, v, score_mod, (*block_mask, mask_mod), scale, given, of_scores, of_mask = (*args, (), ())[:9]
+    q, k, v, score_mod, (*block_mask, mask_mod), scale, given = args[:7]
+    of_scores, of_mask = args[7:] or ((), ())  # what the two functions have captured
     options, place = {key: x for key, x in given.items() if key != MARK}, Place(*json.loads(given[MARK])[1:])
     if isinstance(score_mod, GraphModule):
         call = flex.Flex(q, k, v, factor_and_cap(score_mod, of_scores), block_mask, scale, options)

@@ -48,26 +48,22 @@ def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Comparis
 
     @torch.no_grad()
     def run(*args: Any, **kwargs: Any) -> Comparison:
-        trial = Trial(model, args, kwargs)
-        inductor = functools.partial(private.compile_fx().compile_fx, config_patches=parsed[0].inductor)
-        with (
-            suspended(models_of(model)),
-            compiled_by(inductor, model) as compiled,
-            context.updated(override=context.all_dense),
-        ):
-            _check_dense(trial, compiled)
-            dense, want = _measure(trial, compiled)
-        runs, reports = [], []
+        trial, runs, sites = Trial(model, args, kwargs), list[Run](), []
         for variant, own in Progress("compare", len(tried)).over(zip(tried, parsed)):
             with context.updated(override=(aim := Aim(variant))):
-                with under(variant, model), compiled_by(functools.partial(_sparse, variant), model) as compiled:
-                    found, got = _measure(trial, compiled)
                 with record(verify=True) as log:  # without CUDA graphs, whose replays record nothing
-                    reports.append(trial.call(explain(model, **variant)))
+                    sites.append(trial.call(explain(model, **variant)).sites)
+                if not runs:  # only now has a run shown which parameters to restore
+                    dense, want = _measure_dense(trial, model, own.inductor)
+                with (
+                    under(variant, model),
+                    compiled_by(functools.partial(_sparse, variant), model, variant) as compiled,
+                ):
+                    found, got = _measure(trial, compiled)
             found.label, found.log = aim.label(own.rewriter.settings, log.calls), log
             found.speedup, found.error = dense.seconds / found.seconds, relative_error(got, want)
             runs.append(found)
-        return Comparison(trial.device_name(), dense, runs, reports[0].sites)
+        return Comparison(trial.device_name(), dense, runs, sites[0] or [])
 
     return run
 
@@ -77,11 +73,20 @@ def _sparse(options: dict[str, Any], graph: GraphModule, example_inputs: Sequenc
         return sparse_attn(graph, example_inputs, options=options)
 
 
-def _check_dense(trial: Trial, model: Callable[..., Any]) -> None:
-    with record(all_threads=True) as log:
-        trial.call(model)
-    if any(call.sparse for call in log.calls):
-        raise ValueError("attention ran sparse on another thread during the dense run: compare needs it on this one")
+def _measure_dense(trial: Trial, model: Callable[..., Any], patches: dict[str, Any]) -> tuple[Run, list[Tensor]]:
+    inductor = functools.partial(private.compile_fx().compile_fx, config_patches=patches)
+    with (
+        suspended(models_of(model)),
+        compiled_by(inductor, model) as dense,
+        context.updated(override=context.all_dense),
+    ):
+        with record(all_threads=True) as log:
+            trial.call(dense)
+        if any(call.sparse for call in log.calls):
+            raise ValueError(
+                "attention ran sparse on another thread during the dense run: compare needs it on this one"
+            )
+        return _measure(trial, dense)
 
 
 def _measure(trial: Trial, model: Callable[..., Any]) -> tuple[Run, list[Tensor]]:

@@ -22,6 +22,7 @@ from sparse_compile.kernels.sdpa import libraries
 from sparse_compile.kernels.spec.reasons import Nested, Reason
 from sparse_compile.passes.reasons import HandwrittenOutsideGraphs, OutsideGraphs
 from sparse_compile.passes.site import Site
+from sparse_compile.reports.state import Keeper
 
 _ATTENTION_OPS = (
     "aten::scaled_dot_product_attention",  # in inference mode, where no backend has been chosen yet
@@ -44,11 +45,12 @@ class EscapeWatcher(TorchDispatchMode, Observer):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
+        self.keeper = Keeper(model)
         self.sites, self.in_graph = list[Site](), False
         self.paths = {id(part): path for path, part in model.named_modules()} if isinstance(model, nn.Module) else {}
         self.weights = WeakTensorKeyDictionary()  # softmaxes, and what was made of them short of a product
         self.outcomes: dict[str, list[Reason | None]] = collections.defaultdict(list)  # of our calls in graphs
-        self.seen: set[tuple[str | None, str | None]] = set()
+        self.seen: dict[tuple[str | None, str | None], Reason | None] = {}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -67,7 +69,7 @@ class EscapeWatcher(TorchDispatchMode, Observer):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self, context.observed_by(self):
+        with self.keeper.undone(), self.keeper, self, context.observed_by(self):
             yield
         # The pass lists a call that decides by itself, as those of `enable` do, as sparse and with no shape.
         for number, site in enumerate(self.sites):
@@ -79,7 +81,7 @@ class EscapeWatcher(TorchDispatchMode, Observer):
         def run(*inputs: Any) -> Any:
             was, self.in_graph = self.in_graph, True
             try:
-                with without_modes():
+                with without_modes(), self.keeper:
                     return graph(*inputs)
             finally:
                 self.in_graph = was
@@ -92,7 +94,8 @@ class EscapeWatcher(TorchDispatchMode, Observer):
             is_jagged = is_nested or any(file.is_relative_to(_TORCH / "nested") for file in files)
             hidden = (OutsideGraphs if can_be_enabled else HandwrittenOutsideGraphs)(line)
             self._add(path, line, reason := Nested() if is_jagged else reason or hidden)
-            records.add_left(path or "", reason)
+            if self.seen[path, line] == reason:
+                records.add_left(path or "", reason)
 
     def add(self, call: Call, figures: Tensor | None = None) -> None:
         if self.in_graph:
@@ -102,7 +105,7 @@ class EscapeWatcher(TorchDispatchMode, Observer):
 
     def _add(self, path: str | None, line: str | None, reason: Reason | None) -> None:
         if (path, line) not in self.seen:
-            self.seen.add((path, line))
+            self.seen[path, line] = reason
             self.sites.append(Site(path or "", reason is None, reason))
 
     def _caller(self) -> tuple[str | None, str | None, list[pathlib.Path]]:

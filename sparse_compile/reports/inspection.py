@@ -19,7 +19,6 @@ from sparse_compile.passes.follow import followed
 from sparse_compile.passes.place import Place, joined
 from sparse_compile.passes.site import Site
 from sparse_compile.reports.escapes import EscapeWatcher
-from sparse_compile.reports.state import preserved
 from sparse_compile.switch import models_of
 
 Program = TypeVar("Program", GraphModule, ExportedProgram)
@@ -73,7 +72,7 @@ def explain(model: Callable[..., Any], **options: Any) -> Callable[..., Log]:
         ring.prepare()
         if watcher.paths:
             warn_of_unmatched_globs(rewriter, watcher.paths.values())
-        with under(options, model), preserved(model), compiled_by(backend, model) as compiled, watcher.watching():
+        with under(options, model), compiled_by(backend, model, options) as compiled, watcher.watching():
             with context.observed_by(log := Log(Detail.DENSITY, sites=watcher.sites)):
                 compiled(*args, **kwargs)
         return log
@@ -100,14 +99,21 @@ def under(options: dict[str, Any], model: Any) -> contextlib.AbstractContextMana
 
 
 @contextlib.contextmanager
-def compiled_by(backend: Callable[..., Any], model: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+def compiled_by(
+    backend: Callable[..., Any], model: Callable[..., Any], options: Any = None
+) -> Iterator[Callable[..., Any]]:
     """Yields the model under this backend alone, which also takes every part that was compiled beforehand.
 
     Dynamo is reset, because each configuration counts towards the limit past which a model silently runs eagerly.
+    With `options`, the compile counts as one of ours, for the ops that are taken outside its graphs.
     """
+
+    def sparse_attn(graph: GraphModule, example_inputs: Sequence[Any], **_: Any) -> Any:
+        return backend(graph, example_inputs)
+
     torch.compiler.reset()
     try:
         with torch.compiler.set_stance(force_backend=backend):
-            yield torch.compile(model, backend=backend)
+            yield torch.compile(model, backend=backend if options is None else sparse_attn, options=options)
     finally:
         torch.compiler.reset()

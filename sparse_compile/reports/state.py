@@ -10,43 +10,85 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
-LARGEST_PARAMETER = 2**22  # elements. A forward pass may update a codebook, and a copy of all weights would not fit
+from sparse_compile.kernels import private
+
+LARGEST_COPIED = 2**22  # elements. A larger parameter is copied only if the model writes to it: all would not fit
 _CONTAINERS = (dict, collections.OrderedDict, list, set)
 
+_written = WeakTensorKeyDictionary()  # the parameters that a run was seen to write to
 
-@contextlib.contextmanager
-def preserved(model: Any) -> Iterator[None]:
-    """Restores the buffers of a module, a function's modules or a pipeline, and a module's attributes too.
 
-    A pipeline's attributes are left, since it replaces its offloading hooks in each call.
+class Keeper(private.TorchDispatchMode):
+    """Restores a module, a function's modules or a pipeline after each run. All its copies are in the CPU's memory.
+
+    As a mode, it copies a parameter just before the first op that writes to it. That slows a run and sees nothing
+    inside Inductor's kernels, so one eager run has it on, and later runs copy those parameters beforehand.
     """
-    is_pipeline = not isinstance(model, nn.Module) and hasattr(model, "components")
-    roots = model.components.values() if is_pipeline else _reachable(model)
-    parts = dict.fromkeys(part for root in roots if isinstance(root, nn.Module) for part in root.modules())
-    modules = [part for part in parts if not any(map(nn.parameter.is_lazy, part.parameters(recurse=False)))]
-    holders = [] if is_pipeline else [x for part in modules for x in (vars(part), *vars(part).values())]
-    contents = [(holder, copy.copy(holder)) for holder in holders if type(holder) in _CONTAINERS]
-    buffers = [(part, name, x) for part in modules for name, x in part.named_buffers(recurse=False)]
-    tensors = [x for _, _, x in buffers] + [x for x in holders if isinstance(x, Tensor)]
-    if not is_pipeline:
-        tensors += [x for part in modules for x in part.parameters(recurse=False) if x.numel() <= LARGEST_PARAMETER]
-    values = [(x, x.detach().to("cpu", copy=True)) for x in tensors if _is_plain(x)]
-    try:
-        yield
-    finally:
-        devices = [getattr(getattr(part, name, None), "device", x.device) for part, name, x in buffers]
-        for holder, content in contents:
-            holder.clear()
-            holder.extend(content) if isinstance(holder, list) else holder.update(content)
-        for x, value in values:
-            with torch.inference_mode(x.is_inference()):
-                if x.shape != value.shape:
-                    x.data = value.to(x.device)
-                elif not torch.equal(x.cpu(), value):
-                    x.data.copy_(value)
-        for (part, name, x), device in zip(buffers, devices):
-            setattr(part, name, x.to(device))  # an offloading hook may have moved the module
+
+    supports_higher_order_operators = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.is_pipeline = model, not isinstance(model, nn.Module) and hasattr(model, "components")
+        self.values: list[tuple[Tensor, Tensor]] = []
+        self.uncopied: dict[int, list[Tensor]] = {}  # by storage
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise Dynamo compiles nothing under this mode
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for target in filter(_is_plain, private.written_by(func, args, kwargs or {})):
+            for x in filter(_is_plain, self.uncopied.pop(storage := private.storage_of(target), ())):
+                if private.storage_of(x) == storage:  # offloading frees a storage, whose number is then used again
+                    _written[x] = None
+                    self.values.append((x, _copied(x)))
+        return func(*args, **(kwargs or {}))
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """A pipeline keeps its attributes, and its weights' places: offloading replaces them in each call."""
+        roots = self.model.components.values() if self.is_pipeline else _reachable(self.model)
+        parts = dict.fromkeys(part for root in roots if isinstance(root, nn.Module) for part in root.modules())
+        modules = [part for part in parts if not any(map(nn.parameter.is_lazy, part.parameters(recurse=False)))]
+        holders = [] if self.is_pipeline else [x for part in modules for x in (vars(part), *vars(part).values())]
+        contents = [(holder, copy.copy(holder)) for holder in holders if type(holder) in _CONTAINERS]
+        buffers = [(part, name, x) for part in modules for name, x in part.named_buffers(recurse=False)]
+        tensors = [x for _, _, x in buffers] + [x for x in holders if isinstance(x, Tensor)]
+        self.uncopied = collections.defaultdict(list)
+        for x in filter(_is_plain, (x for part in modules for x in part.parameters(recurse=False))):
+            is_copied = x in _written or (x.numel() <= LARGEST_COPIED and not self.is_pipeline)
+            (tensors if is_copied else self.uncopied[private.storage_of(x)]).append(x)
+        self.values = [(x, _copied(x)) for x in tensors if _is_plain(x)]
+        aliases = [] if self.is_pipeline else [(x, x.data) for shared in self.uncopied.values() for x in shared]
+        try:
+            yield
+        finally:
+            devices = [getattr(getattr(part, name, None), "device", x.device) for part, name, x in buffers]
+            for holder, content in contents:
+                holder.clear()
+                holder.extend(content) if isinstance(holder, list) else holder.update(content)
+            for weight, data in aliases:  # a model may assign to `data`, which is no op
+                if weight.device == data.device and not weight.is_set_to(data):
+                    weight.data = data
+            while self.values:
+                _put_back(*self.values.pop())
+            for (part, name, buffer), device in zip(buffers, devices):
+                setattr(part, name, buffer.to(device))  # an offloading hook may have moved the module
+
+
+def _copied(x: Tensor) -> Tensor:
+    return x.detach().to("cpu", copy=True)
+
+
+def _put_back(x: Tensor, value: Tensor) -> None:
+    with torch.inference_mode(x.is_inference()), private.without_modes():  # an outer keeper must not see a write
+        if x.shape != value.shape:
+            x.data = value.to(x.device)
+        elif not (x.is_meta or torch.equal(x.cpu(), value)):
+            x.data.copy_(value)
 
 
 def _reachable(model: Any) -> Iterator[Any]:

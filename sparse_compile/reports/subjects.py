@@ -105,7 +105,7 @@ def _traced(model: Any, options: Any) -> Iterator[Any]:
         sites = rewriter.run(graph, example_inputs, place := Place(follows=True))
         return followed(graph.forward, graph, rewriter, place, sites)
 
-    with suspended(models_of(model)), compiled_by(backend, model) as compiled:
+    with suspended(models_of(model)), compiled_by(backend, model, options) as compiled:
         yield compiled
 
 

@@ -13,17 +13,20 @@ import torch
 from torch import Tensor
 
 from sparse_compile.kernels.private import tree_leaves
-from sparse_compile.reports.state import preserved
+from sparse_compile.reports.state import Keeper
 
 TIMED_SECONDS = 1.0
 FEWEST_RUNS, MOST_RUNS = 3, 20
 
 
 class Trial:
-    """Calls models on copies of the inputs, which a cache or a generator among them would change, and with one seed."""
+    """Calls models on copies of the inputs, which a cache or a generator among them would change, and with one seed.
+
+    The first call shows which parameters the model writes to. So it must not be compiled, and its time says little.
+    """
 
     def __init__(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.model, self.inputs = model, (args, kwargs)
+        self.keeper, self.is_first, self.inputs = Keeper(model), True, (args, kwargs)
         weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
         devices = itertools.chain(
             (x.device for x in itertools.chain(tensors_in(self.inputs), weights)),
@@ -67,7 +70,8 @@ class Trial:
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
         """Every run starts from the same model and the same random state."""
-        with preserved(self.model), torch.random.fork_rng([self.gpu] if self.gpu else []):
+        watch, self.is_first = self.keeper if self.is_first else contextlib.nullcontext(), False
+        with self.keeper.undone(), torch.random.fork_rng([self.gpu] if self.gpu else []), watch:
             yield
 
     def _now(self) -> float:

@@ -1,6 +1,7 @@
 """`sc.compare` and its pages, what `sc.explain` sees outside graphs, and `python -m sparse_compile`."""
 
 import dataclasses
+import functools
 import html
 import math
 import re
@@ -21,6 +22,7 @@ from reference import clustered, error
 from torch import nn
 
 import sparse_compile as sc
+from sparse_compile.reports import state
 from sparse_compile.reports.frames import Frames
 from sparse_compile.reports.trial import Trial
 
@@ -353,3 +355,30 @@ def test_looking_leaves_the_model_as_it_was(look, as_function, monkeypatch):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (model.seen, model.calls, model.training) == ([], 0, True)
     assert result.sites[0].rewritten and (look is sc.explain or result.runs[0].error < 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::sparse_compile.ProfileWarning")
+@pytest.mark.parametrize("look", [sc.explain, sc.compare, functools.partial(sc.tune, error=0.5)])
+def test_of_the_large_parameters_only_those_that_are_written_are_copied(look, monkeypatch):
+    class Writes(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.read, self.scaled, self.row, self.assigned = (
+                torch.nn.Parameter(torch.rand(n, 8)) for n in range(5, 9)
+            )
+
+        def forward(self, x):
+            self.scaled.data.mul_(2)
+            self.row.data[1] += 1
+            self.assigned.data = self.assigned + 1
+            out = torch.nn.functional.scaled_dot_product_attention(x, x, x)
+            return out * self.read[0] * self.scaled[0] * self.row[1] * self.assigned[0]
+
+    skip_inductor(monkeypatch)
+    model, copied, copy = Writes(), set(), state._copied
+    monkeypatch.setattr(state, "LARGEST_COPIED", 8)
+    monkeypatch.setattr(state, "_copied", lambda x: copied.add(len(x)) or copy(x))
+    before = {key: x.clone() for key, x in model.state_dict().items()}
+    result = look(model, min_tokens=0)(torch.randn(1, 1, 64, 8))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert {6, 7} <= copied and 5 not in copied and (look is not sc.compare or result.runs[0].error < 1e-5)

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from flash_ops import FlashAttnFunc, batched, packed, reference, released_third, sage, third, xformers
-from models import EXACT, rewriting_backend, run_rewritten, sparse
+from models import EXACT, rewriting_backend, run_rewritten, skip_inductor, sparse, through_aot_autograd
 from reference import assert_close, clustered, error
 from torch.nn.attention.varlen import varlen_attn
 
@@ -163,3 +163,26 @@ def test_flash_attention_3_as_it_was_released(device, is_compiled):
         got = (torch.compile(model, backend=rewriting_backend([], **EXACT)) if is_compiled else model)(*tensors)
     assert [call.sparse for call in log.calls] == [True]
     assert_same_results(got, want)
+
+
+class Released(torch.nn.Module):
+    def forward(self, x):
+        return x + released_third(x.sin(), x.cos(), x * 2)[0]
+
+
+@pytest.mark.filterwarnings("error::sparse_compile.NothingRewrittenWarning")
+def test_the_backend_takes_the_release_of_flash_attention_3_between_its_graphs(monkeypatch):
+    skip_inductor(monkeypatch, through_aot_autograd)
+    model, x = torch.nn.Sequential(Released(), Released()), torch.randn(1, 512, 2, 16)
+    options = {"keep": 0.5, "min_tokens": 0, "exclude": "0"}
+    dense = model(x)
+    with sc.record() as log:
+        assert torch.equal(torch.compile(model, backend="aot_eager")(x), dense) and not log.calls
+        got = torch.compile(model, backend="sparse_attn", options=options)(x)
+    assert [(call.module, call.sparse) for call in log.calls] == [("0", False), ("1", True)]
+    assert [(site.module, site.rewritten) for site in sc.explain(model, **options)(x).sites] == [
+        ("0", False),
+        ("1", True),
+    ]
+    assert 0 < sc.compare(model, **options)(x).runs[0].error == pytest.approx(error(got, dense), rel=1e-3)
+    assert torch.equal(got, sc.enable(model, **options)(x))
