@@ -23,8 +23,9 @@ from benchmarks.workloads import video_like
 
 VIDEO = (16, 48, 52)
 RIVALS = {"SDPA": F.scaled_dot_product_attention, "default": sc.attention}
-# The shortest that go sparse, in a generation and alone, and some longer ones: heads, tokens, head size, causality.
-WORST_CASES = [(40, 8192, 128, False), (12, 16384, 128, False), (32, 16384, 128, True), (12, 32768, 128, False)]
+# Heads, tokens and causality, at head size 128: the least that go sparse, alone and in a generation, and a longer one.
+WORST_ALONE = [(12, 21504, False), (56, 16384, False), (3, 32768, False), (28, 32768, True), (12, 32768, False)]
+WORST_IN_A_GENERATION = [(27, 8192, False), (40, 8192, False), (7, 16384, False), (12, 16384, False)]
 
 
 def randn(heads: int, tokens: int, dim: int = 128) -> Tensor:
@@ -74,13 +75,15 @@ def worst_case() -> None:
                 for _ in range(8):
                     attend()
 
-    for heads, tokens, dim, causal in WORST_CASES:
-        qkv = [randn(heads, tokens, dim) for _ in range(3)]
-        calls = {name: bound(x, *qkv, is_causal=causal) for name, x in RIVALS.items()}
-        title = f"randn, {tokens:,} x {heads} x {dim}{', causal' * causal}"
-        print_ratios(title, milliseconds(calls, turns=3, seconds=0.04))
-        if tokens <= 16384 and not causal:
-            print_ratios("  in a generation", milliseconds({x: bound(generation, calls[x]) for x in calls}, turns=2))
+    for cases, where in ((WORST_ALONE, "alone"), (WORST_IN_A_GENERATION, "in a generation")):
+        for heads, tokens, causal in cases:
+            qkv = [randn(heads, tokens) for _ in range(3)]
+            calls = {name: bound(x, *qkv, is_causal=causal) for name, x in RIVALS.items()}
+            calls = calls if cases is WORST_ALONE else {name: bound(generation, x) for name, x in calls.items()}
+            with sc.record() as log:
+                calls["default"]()
+            title = f"randn, {tokens:,} x {heads}{', causal' * causal}, {where}{', dense' * (not log.calls[0].sparse)}"
+            print_ratios(title, milliseconds(calls, turns=3 if cases is WORST_ALONE else 1, seconds=0.04))
 
 
 def memory() -> None:

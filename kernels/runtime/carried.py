@@ -1,26 +1,42 @@
 """Keeps what the methods carry from one denoising step to a later one."""
 
+import collections
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from ..methods.base import Method
 
-DRIFT = 1.12  # a plan serves the steps that aim at most this factor higher than its own
+MOST_READINGS = 8  # more than the calls of one layer in one step
 
 
 class _Entry(NamedTuple):
     born: int  # the step that made it
-    strictness: float
     state: Any
     previous: Any = None  # what that step started from, in case it is run again
 
 
-class _Rest(NamedTuple):
-    """The steps in which a layer runs dense, because its last plan gained nothing."""
+class History:
+    """How one layer's plans have fared. A GPU's figures are read a step later, so that the host need not wait."""
 
-    since: int
-    steps: int
+    def __init__(self) -> None:
+        self.rest = range(0)  # the steps that run dense, because the last plan gained nothing
+        self.has_held = False  # whether a plan passed its last check, in a later step than its own
+        self._unread: collections.deque[tuple[int, str, Tensor, Any]] = collections.deque(maxlen=MOST_READINGS)
+
+    def leave(self, step: int, name: str, x: Tensor) -> None:
+        copy = x.to("cpu", non_blocking=True)
+        self._unread.append((step, name, copy, torch.cuda.current_stream().record_event() if x.is_cuda else None))
+
+    def read_before(self, step: int) -> Iterator[tuple[int, str, Tensor]]:
+        while self._unread and self._unread[0][0] < step:
+            then, name, copy, arrival = self._unread.popleft()
+            if arrival:
+                arrival.synchronize()
+            yield then, name, copy
 
 
 @dataclasses.dataclass
@@ -29,7 +45,7 @@ class Store:
 
     refresh_steps: int
     entries: dict[Hashable, _Entry] = dataclasses.field(default_factory=dict)
-    rests: dict[Hashable, _Rest] = dataclasses.field(default_factory=dict)
+    histories: dict[Hashable, History] = dataclasses.field(default_factory=lambda: collections.defaultdict(History))
     has_given_up: bool = False
 
     def expire(self, step: int) -> None:
@@ -53,7 +69,15 @@ class Slot(NamedTuple):
     kind: Hashable = None  # the call's settings and shapes
     branch: int = 0  # the part that is running
 
-    def read(self, method: Method, strictness: float) -> Any:
+    @property
+    def history(self) -> History:
+        return self.store.histories[self.layer, self.kind]
+
+    def age(self, method: Method) -> int:
+        """Returns the steps since the state was written."""
+        return self.step - self.store.entries[self._key(method)].born
+
+    def read(self, method: Method) -> Any:
         """Returns the state that is still fresh, or None."""
         entry = self.store.entries.get(self._key(method))
         if entry is None:
@@ -61,21 +85,13 @@ class Slot(NamedTuple):
         age = self.step - entry.born
         if method.carries_by_branch:
             return entry.previous if age == 0 else entry.state if age == 1 else None
-        return entry.state if 0 <= age < self.store.refresh_steps and strictness <= entry.strictness * DRIFT else None
+        return entry.state if 0 <= age < self.store.refresh_steps else None
 
-    def write(self, method: Method, strictness: float, state: Any) -> None:
-        self.store.entries[self._key(method)] = _Entry(self.step, strictness, state, self.read(method, strictness))
+    def write(self, method: Method, state: Any) -> None:
+        self.store.entries[self._key(method)] = _Entry(self.step, state, self.read(method))
 
-    def note_gain(self, gains: bool, rest: int) -> None:
-        """A plan that gains nothing starts a rest of so many steps, or of twice the last rest if it ends one."""
-        last = self.store.rests.pop((self.layer, self.kind), None)
-        if not gains:
-            self.store.rests[self.layer, self.kind] = _Rest(self.step, 2 * last.steps if last else rest)
-
-    @property
-    def is_resting(self) -> bool:
-        rest = self.store.rests.get((self.layer, self.kind))
-        return rest is not None and 0 <= self.step - rest.since < rest.steps
+    def forget(self, method: Method) -> None:
+        self.store.entries.pop(self._key(method), None)
 
     def _key(self, method: Method) -> Hashable:
         return self.layer, self.kind, self.branches[self.branch] if method.carries_by_branch else None

@@ -18,11 +18,15 @@ def empty_output(q: Tensor, v: Tensor, device: torch.device | None = None) -> tu
     return out, out.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
 
 
+def size_of(request: Request) -> lengths.Size:
+    mask = request.mask
+    return lengths.Size.of(request.q, request.k, mask.depends_on_query and not mask.causal, mask.causal)
+
+
 def why_short(request: Request) -> reasons.Reason | None:
     """The pass leaves short attention alone where it knows the sizes. Symbolic ones are decided here."""
-    q, k, mask, settings = request.q, request.k, request.mask, request.settings
-    size = lengths.Size.of(q, k, mask.depends_on_query and not mask.causal, mask.causal)
-    reason = lengths.why_short(size, settings, method_of(settings).stands_for_dense)
+    q, k, settings = request.q, request.k, request.settings
+    reason = lengths.why_short(size_of(request), settings, method_of(settings).stands_for_dense)
     return reason or (None if q.numel() and k.shape[2] else reasons.Empty())
 
 

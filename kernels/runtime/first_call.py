@@ -23,7 +23,8 @@ def prepare(job: str, request: Request, function: Callable[[], Any]) -> None:
     """`function` does the named job for the request, and changes nothing but the outputs that the real call fills."""
     q, settings = request.q, request.settings
     sizes = (q.shape[3], request.v.shape[3], settings.block_size)
-    stages = (settings.preset, settings.precision, request.target is None, request.carries, request.carried is None)
+    reuse = (request.carries, request.carried is None, request.is_trusted)
+    stages = (settings.preset, settings.precision, request.target is None, *reuse)
     kind = (job, q.device, q.dtype, *sizes, *stages, request.mask.kind, request.hints.grid, request.softcap is None)
     if kind in prepared or dispatch.forced or dispatch.fastest(q) == "plain" or not private.has_thread_modes():
         return

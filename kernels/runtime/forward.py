@@ -13,16 +13,18 @@ from ..spec.request import Heads, Plan, Request, Tensors
 from . import dispatch, first_call, fp32, records, replay, reuse
 from .carried import Slot
 from .chunks import in_chunks
-from .dense import attend_to_all, blank_results, dense, empty_output, results
+from .dense import attend_to_all, blank_results, dense, empty_output, results, size_of
 from .records import Figures
 
 
 def forward(request: Request, module: str, slot: Slot | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the output, the log-sum-exp, the pattern and what the method saves beside it."""
     method, given = method_of(request.settings), request.settings
-    if slot is None and request.q.is_cuda and (reason := why_short_alone(request.k.shape[2], given)):
+    if slot is None and (reason := why_short_alone(size_of(request), given)):
         raise DenseFallback(reason)
-    request.carries = slot is not None
+    if slot is not None:
+        request.carries, strictness = True, request.hints.strictness * reuse.HEADROOM
+        request.hints = request.hints._replace(strictness=strictness)
     request, recorder = dispatch.completed(request), records.start(module)
 
     def attend(request: Request, out: Tensor, lse: Tensor) -> Tensors:
@@ -41,6 +43,7 @@ def forward(request: Request, module: str, slot: Slot | None) -> tuple[Tensor, T
             if given.trained and not carries:  # dense attention would be another model
                 raise
             out = lse = request.q  # frees them
+            request.carries = False
             if slot:
                 slot.store.give_up()
     if found is None:
@@ -82,11 +85,11 @@ def _attend(request: Request, out: Tensor, lse: Tensor, recorder: records.Record
 
     def attend(recorder: records.Recorder | None = None) -> Tensors:
         plan, path = dispatch.solve(request, out, lse)
-        found = recorder.figures(plan, path) if recorder else {}
+        found = reuse.conclude(request, plan, out, lse) if request.carries else {}
+        if recorder:
+            found |= recorder.figures(reuse.as_computed(request, plan, found), path)
         if method_of(request.settings).saves(request.settings):
             found["pattern"], found["saved"] = results(request, plan)
-        if request.carries:
-            found |= reuse.to_carry(request, plan)
         return found
 
     first_call.prepare("forward", request, attend)

@@ -40,7 +40,7 @@ def call(function: Callable[[], Tensors], request: Request, others: Mapping[str,
     hints = request.hints._replace(strictness=1.0)
     options = (backend, q.device, _without_target(settings), request.scale, request.mask.causal, hints, request.carries)
     inputs = {name: x for name, x in given.items() if isinstance(x, Tensor)}
-    return run(function, (*options, request.softcap), inputs)
+    return run(function, (*options, request.is_trusted, request.softcap), inputs)
 
 
 @functools.lru_cache(maxsize=MOST_SIGNATURES)

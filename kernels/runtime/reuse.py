@@ -1,6 +1,8 @@
-"""A call inside a generation: it takes an earlier call's plan, measures the result, and plans again where that failed.
+"""A call inside a generation: it takes an earlier call's plan, measures the result, and mends the heads that failed.
 
-The host reads one small tensor at the end of the call. Only a generation does that, since no CUDA graph can hold one.
+To plan those again in the same call, the host must wait for the measure, and the GPU then idles until the host has
+caught up. So a layer whose plans have held is not waited for: the GPU computes a failed head densely by itself, and the
+next step plans again.
 """
 
 import dataclasses
@@ -11,16 +13,20 @@ from torch import Tensor
 
 from ..methods import method_of
 from ..spec.lengths import GPU_TOKENS
+from ..spec.pattern import FULL, SUMMARY
+from ..spec.precision import NATIVE
 from ..spec.reasons import DenseFallback, NoGain
 from ..spec.request import Heads, Plan, Request, Tensors
+from . import dispatch
 from .carried import Slot
 from .chunks import key_heads_at_once
 
 Attend = Callable[[Request, Tensor, Tensor], Tensors]
 
-SLACK = 1.3  # a reused plan may exceed its step's aim by this factor, about two standard errors of the check
-# Against SDPA, a call's planning costs as much as attending to so many more keys, and a new plan so many more again.
-CALL_KEYS, PLAN_KEYS = 2500, 8192
+HEADROOM = 0.88  # a plan that is to last aims at this share of its step's target
+SLACK = 1.3  # and may exceed its aim by this factor, about two standard errors of the check
+# A call's summaries and check take as long as SDPA would for so many more queries, and a new plan for so many again.
+CALL_QUERIES, PLAN_QUERIES = 2500, 8192
 RESTING_COST = 1 / 16  # of a step's dense attention: what a layer that gains nothing may spend on plans, at first
 
 
@@ -38,7 +44,8 @@ def attend(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: Attend) 
     )
     if slot.store.has_given_up:
         return run(request, out, lse)
-    if (slot := slot._replace(kind=kind)).is_resting:
+    _catch_up(request, slot := slot._replace(kind=kind))
+    if slot.step in slot.history.rest:
         raise DenseFallback(NoGain())
     parts = []
     for branch in range(branches):
@@ -51,34 +58,63 @@ def attend(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: Attend) 
     return {name: torch.cat([found[name] for found in parts]) for name in names}
 
 
-def to_carry(request: Request, plan: Plan) -> Tensors:
-    """Returns what `attend` needs of a chunk's plan."""
+def conclude(request: Request, plan: Plan, out: Tensor, lse: Tensor) -> Tensors:
+    """Ends one chunk of a call, and returns what `attend` needs of it."""
     is_new = request.carried is None or method_of(request.settings).carries_by_branch
-    found = {
-        **(plan.carried._asdict() if is_new and plan.carried else {}),
-        "errors": plan.errors,
-        "shares": plan.shares,
-    }
+    found = {**(plan.carried._asdict() if is_new and plan.carried else {}), "shares": plan.shares}
+    if plan.errors is not None and request.target is not None:
+        found["stale"] = stale = ~(plan.errors.amax(2) <= request.target * SLACK)
+        if request.is_trusted:
+            whole = dataclasses.replace(request.whole(), precision=NATIVE, active=stale)
+            dispatch.forward(whole, out, lse, dispatch.needs_kernels(request))
     return {name: x for name, x in found.items() if x is not None}
 
 
+def as_computed(request: Request, plan: Plan, found: Tensors) -> Plan:
+    """Returns the plan for a record, with every block of the heads that `conclude` computed densely."""
+    if request.is_trusted and "stale" in found:
+        blocks = plan.problem.blocks
+        plan.problem.blocks = blocks.masked_fill(found["stale"][..., None, None] & (blocks == SUMMARY), FULL)
+    return plan
+
+
+def _catch_up(request: Request, slot: Slot) -> None:
+    """Acts on what earlier steps have measured. Each plan in a row that gains nothing doubles the rest."""
+    history, queries = slot.history, max(request.q.shape[2], GPU_TOKENS)
+    for step, name, x in history.read_before(slot.step):
+        if name == "shares":
+            gains = float(x.mean()) + CALL_QUERIES / queries < 1 / request.hints.dense_speed
+            steps = 2 * len(history.rest) or max(slot.store.refresh_steps, round(PLAN_QUERIES / queries / RESTING_COST))
+            history.rest = range(0) if gains else range(step, step + steps)
+        elif x.any():
+            history.has_held = False
+            slot.forget(method_of(request.settings))
+
+
 def _attend_branch(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: Attend) -> Tensors:
-    method, strictness = method_of(request.settings), request.hints.strictness
-    request = dataclasses.replace(request, carried=slot.read(method, strictness))
-    found = run(request, out, lse)
+    method, history = method_of(request.settings), slot.history
+    carried = slot.read(method)
+    is_trusted = carried is not None and history.has_held and _waiting_costs(out)
+    found = run(request := dataclasses.replace(request, carried=carried, is_trusted=is_trusted), out, lse)
     if state := {name: found[name] for name in method.carried_type._fields if name in found}:
-        slot.write(method, strictness, method.carried_type(**state))
+        slot.write(method, method.carried_type(**state))
     if "shares" in found:
-        keys = max(request.k.shape[2], GPU_TOKENS)
-        cost = float(found["shares"].mean()) + CALL_KEYS / keys
-        rest = max(slot.store.refresh_steps, round(PLAN_KEYS / keys / RESTING_COST))
-        slot.note_gain(cost < 1 / request.hints.dense_speed, rest)
-    elif "errors" in found:
-        limit = (request.settings.target_error or 1) * SLACK * strictness
-        errors, group = found["errors"].flatten(0, 1).tolist(), request.q.shape[1] // request.k.shape[1]
-        if stale := sorted({head // group for head, own in enumerate(errors) if not all(x <= limit for x in own)}):
+        history.leave(slot.step, "shares", found["shares"])
+    elif "stale" in found and is_trusted:
+        history.leave(slot.step, "stale", found["stale"])
+    elif "stale" in found:
+        group = request.q.shape[1] // request.k.shape[1]
+        stale = sorted(
+            {head // group for head, has_failed in enumerate(found["stale"].flatten().tolist()) if has_failed}
+        )
+        history.has_held = not stale and slot.age(method) > 0
+        if stale:
             _plan_again(request, out, lse, stale, found, run)
     return found
+
+
+def _waiting_costs(x: Tensor) -> bool:
+    return x.is_cuda
 
 
 def _plan_again(request: Request, out: Tensor, lse: Tensor, stale: list[int], found: Tensors, run: Attend) -> None:

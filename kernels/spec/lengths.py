@@ -17,8 +17,10 @@ from .settings import Settings
 from .shapes import cached_for_plain_sizes
 
 GPU_TOKENS = 8192
-GPU_TOKENS_ALONE = 16384  # with a `target_error`, where no other call shares the plan and the probes
 GPU_PAIRS = 18 * 10**8  # of a query and a key, over all heads of the batch, at head size 128 on an H100
+# A plan with probes that serves one call must stay within a third of dense attention, which takes so many queries more.
+# SDPA skips half of a causal call, and is slow under a mask by row.
+ALONE_QUERIES, ALONE_QUERIES_CAUSAL, ALONE_QUERIES_BY_ROW = 14336, 28672, 4096
 CPU_TOKENS = 8192  # beside dense attention on a CPU the fixed time is nothing, so only the length counts
 CPU_TOKENS_IN_ORDER = 4096  # causality or a mask by row spares the sort. It needs a `keep`: `target_error` never gains
 CPU_TOKENS_PER_KEEP = 32768  # the more a fixed `keep` leaves to compute, the longer it takes to repay the planning
@@ -112,13 +114,16 @@ def why_short(size: Size, settings: Settings, stands_for_dense: bool) -> Reason 
     return None
 
 
-def why_short_alone(keys: int, settings: Settings) -> Reason | None:
+@cached_for_plain_sizes
+def why_short_alone(size: Size, settings: Settings) -> Reason | None:
     """Says why a call on a GPU would not repay a plan that serves no other. A backward pass does repay it."""
-    if keys < GPU_TOKENS_ALONE and settings.target_error and settings.min_tokens is None and not settings.with_lse:
-        return Short(
-            f"outside a generation, {keys} keys are fewer than min_tokens ({GPU_TOKENS_ALONE} by default here)"
-        )
-    return None
+    if size.device.type != "cuda" or not settings.target_error or settings.min_tokens is not None or settings.with_lse:
+        return None
+    more = ALONE_QUERIES_CAUSAL if size.is_causal else ALONE_QUERIES_BY_ROW if size.by_row else ALONE_QUERIES
+    if size._replace(queries=size.queries - more).work >= least(size, settings, True).work:
+        return None
+    call = f"{size.queries} queries and {size.keys} keys in {size.heads} heads"
+    return Short(f"outside a generation, {call} would not repay their probes, and neither keep nor min_tokens is given")
 
 
 @functools.cache

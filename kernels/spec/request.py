@@ -70,6 +70,7 @@ class Request:
     hints: Hints = dataclasses.field(default_factory=Hints)
     carries: bool = False  # whether a later denoising step will get what the plan leaves
     carried: Any = None  # what an earlier one left: the method's own named tuple of tensors
+    is_trusted: bool = False  # whether the host will go on without waiting for the check of that
     target: Tensor | None = None  # one fp32 number: the error that this call aims for
     softcap: float | None = None
 

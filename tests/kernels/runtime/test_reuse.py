@@ -1,12 +1,14 @@
 """Plans that last through a generation, and calls that must never lose to dense attention."""
 
+import contextlib
+
 import pytest
 import torch
 from reference import assert_close, attention, centred_errors, clustered
 
 import sparse_compile as sc
 from sparse_compile.kernels.methods import auto
-from sparse_compile.kernels.runtime import chunks, context, dispatch, replay
+from sparse_compile.kernels.runtime import chunks, context, dispatch, replay, reuse
 from sparse_compile.kernels.spec import reasons
 
 
@@ -53,6 +55,24 @@ def test_a_head_whose_input_has_changed_plans_again_in_that_call(device, planned
         out, call = attend(steps, index, changed, attn_mask=mask)
         assert call.head_density.max() < 0.45 and centred_errors(out, attention(*changed, mask)).max() < 0.065
         assert sum(planned) == 5 and torch.equal(out[0], before[0])
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.parametrize("masked", [False, True])
+def test_once_plans_have_held_a_failed_head_is_exact_and_the_next_step_plans(device, monkeypatch, masked, recorded):
+    monkeypatch.setattr(reuse, "_waiting_costs", lambda _: True)
+    first, other = (device.put(*clustered(1, 2, 1500, 64)) for _ in range(2))
+    mask = device.put(torch.arange(1500)[None] < 1300) if masked else None
+    changed, steps, errors = [x.clone() for x in first], sc.Steps(8, dense_steps=0, refresh_steps=8), []
+    changed[0][0, 1], changed[1][0, 1] = other[0][0, 1], other[1][0, 1]
+    for index, tensors in enumerate([first] * 5 + [changed] * 2 + [first]):  # enough for a replay
+        with steps.step(index), sc.record() if recorded else contextlib.nullcontext() as log:
+            out = sc.attention(*tensors, mask, min_tokens=0)
+        errors.append(centred_errors(out, attention(*tensors, mask))[0])
+        assert not recorded or (log.calls[0].head_density[0] > 0.99).tolist() == [False, index == 5]
+        if index == 5:
+            assert_close(out[:, 1], attention(*tensors, mask)[:, 1])
+    assert torch.stack(errors).max() < 0.065
 
 
 def test_a_nan_in_a_dropped_block_is_not_hidden_by_an_old_plan(device):

@@ -23,7 +23,7 @@ CARDS = {"H100": (9, 0, 132), "A100": (8, 0, 108), "RTX 4090": (8, 9, 128), "B20
 def why(monkeypatch):
     """The reason for one size on the CPU, or on a card that is given by name."""
 
-    def find(where, heads, tokens, dim=128, queries=None, by_row=False, is_causal=False, **options):
+    def find(where, heads, tokens, dim=128, queries=None, by_row=False, is_causal=False, alone=False, **options):
         if where in CARDS:
             card = types.SimpleNamespace(**dict(zip(("major", "minor", "multi_processor_count"), CARDS[where])))
             monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -33,6 +33,7 @@ def why(monkeypatch):
         lengths.card_speed.cache_clear()
         size = lengths.Size(device, heads, queries or tokens, tokens, dim, by_row, is_causal)
         reason = decide.too_short(size, parse(options))
+        reason = reason or (lengths.why_short_alone.__wrapped__(size, parse(options)) if alone else None)
         monkeypatch.undo()
         lengths.card_speed.cache_clear()
         assert reason is None or (reason.startswith("short") and "min_tokens" in reason)
@@ -46,6 +47,14 @@ def test_a_gpu_needs_both_the_length_and_the_work(why):
     assert not why("H100", 40, 8192) and not why("H100", 12, 16384)
     assert "too little work" in why("H100", 6, 16384, 64) and "too little work" in why("H100", 12, 8192)
     assert "4096 queries are fewer" in why("H100", 4000, 4096)
+
+
+def test_probes_that_serve_one_call_need_more_queries(why):
+    assert "outside a generation" in why("H100", 12, 16384, alone=True) and not why("H100", 12, 24576, alone=True)
+    assert why("H100", 32, 24576, is_causal=True, alone=True) and not why("H100", 32, 32768, is_causal=True, alone=True)
+    assert not why("H100", 6, 36865, 64, alone=True) and not why("cpu", 1, 8192, alone=True)
+    assert why("H100", 12, 32760, queries=4680, alone=True) and not why("H100", 12, 32760, queries=4680)
+    assert not any(why("H100", 12, 32760, queries=4680, alone=True, **x) for x in ({"keep": 0.15}, {"min_tokens": 9}))
 
 
 def test_small_heads_and_causality_are_less_work(why):
