@@ -250,6 +250,7 @@ def add_summary_gradients(
         problem.head_sizes,
     )
     summaries, settings, (dq, dk, dv) = problem.summaries._replace(slope=None), launch_settings(max(sizes)), gradients
+    settings["num_stages"] += max(sizes) == 128  # with no mask to load, one more fits
     lists, stats = build_lists(problem.blocks, problem=problem), row_statistics(problem, *rows)
     found = SummaryGradients(*(torch.empty_like(x, dtype=torch.float32) for x in summaries[:3]))
     shares = dq.new_empty(dq.shape[:3], dtype=torch.float32)
