@@ -14,6 +14,7 @@ import sparse_compile as sc
 from benchmarks.inputs import DINOV2, PHOTOGRAPHS, cosine, normalised, photograph
 from benchmarks.timing import chosen_cases, print_machine
 from sparse_compile.kernels.methods.auto import DEFAULT_TARGET_ERROR
+from sparse_compile.schedule.steps import GENERATION_TARGET_ERROR
 
 RESULTS = pathlib.Path(__file__).parents[1] / "docs" / "quality.json"
 CURVES = [{"keep": 0.125}, {"keep": 0.25}, {"preset": "sla", "keep": 0.25}, {"preset": "sla", "keep": 0.5}]
@@ -130,7 +131,7 @@ def testbed(arguments: argparse.Namespace) -> list[Row]:
         model.generate(pipe, [1, 9], seed=7)
     errors = torch.cat([call.head_error.flatten() for call in log.calls if call.head_error is not None])
     row = {"model": "The testbed, 16,384 tokens", "input": "two videos", "preset": "auto"}
-    row |= {"head_error": float(errors.mean()), **_against_target(errors, DEFAULT_TARGET_ERROR)}
+    row |= {"head_error": float(errors.mean()), **_against_target(errors, GENERATION_TARGET_ERROR)}
     print(json.dumps(_rounded(row)), flush=True)
     return [row]
 

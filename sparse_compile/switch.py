@@ -18,7 +18,7 @@ from sparse_compile.kernels import private
 from sparse_compile.options import parse_options, warn_of_unmatched_globs
 from sparse_compile.passes.rewrite import Rewriter
 from sparse_compile.profiles import SizeWatch, with_profile
-from sparse_compile.schedule.steps import Schedule
+from sparse_compile.schedule.steps import Schedule, for_generation
 
 Target = TypeVar("Target")
 
@@ -35,7 +35,8 @@ def enable(model_or_pipe: Target, **options: Any) -> Target:
 
     Args:
         model_or_pipe: It is changed in place, and returned.
-        target_error: The relative error that each head aims for, 0.05 by default. Raise it for speed.
+        target_error: The relative error that each head aims for. Raise it for speed. By default it is 0.05, and 0.15
+            for a pipeline.
         keep: A fixed share of the blocks, in place of `target_error`. 1.0 equals dense.
         min_tokens: Shorter attention stays dense. By default, what would not gain stays dense.
         include, exclude: Globs on the paths of `named_modules()`, such as "*.attn1". In a pipeline one may begin with
@@ -132,6 +133,7 @@ def _enable(target: Target, options: dict[str, Any], compiles: bool) -> Target:
     private.require("attention", "checkpoints", "enable", *["compile"] * compiles)
     found, has_steps = _denoisers(target), is_pipeline(target)
     options, profile = with_profile(options, has_steps)
+    options = for_generation(options) if has_steps else options
     schedule = {key: options.pop(key) for key in _OF_PIPELINES if key in options}
     if schedule and not has_steps:
         key = next(iter(schedule))

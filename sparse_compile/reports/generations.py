@@ -19,6 +19,7 @@ from sparse_compile.reports.frames import Frames
 from sparse_compile.reports.results import Comparison, Run
 from sparse_compile.reports.sweeps import Aim, Progress, every_block
 from sparse_compile.reports.trial import Trial
+from sparse_compile.schedule.steps import for_generation
 from sparse_compile.switch import enable, models_of
 
 WARM_UP_RUNS = 6  # of the model: with guidance, a dense step, one that plans afresh, and one that reuses
@@ -92,7 +93,7 @@ def _sparse(pipe: Any, trial: Trial, options: dict[str, Any]) -> Run:
     aim, log = Aim(options), Log(Detail.DENSITY)
     with _enabled(pipe, options), context.updated(override=aim), context.observed_by(log):
         seconds, output = trial.timed(pipe)
-    asked = parse({key: options.get(key) for key in ("preset", *TARGETS)})
+    asked = parse(for_generation({key: options.get(key) for key in ("preset", *TARGETS)}))
     return Run(aim.label(asked, log.calls), seconds, log, output=output)
 
 

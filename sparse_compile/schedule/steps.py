@@ -10,7 +10,7 @@ import logging
 import math
 import numbers
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 from sparse_compile.callers import calling_modules
 from sparse_compile.idle import NothingRewrittenWarning
 from sparse_compile.kernels import private
-from sparse_compile.kernels.methods import method_of
+from sparse_compile.kernels.methods import method_of, parse
 from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.runtime.carried import Slot, Store
 from sparse_compile.kernels.runtime.context import Advice, Context
@@ -30,6 +30,8 @@ from sparse_compile.schedule.sigmas import as_flow, checked_sigmas, strictness
 from sparse_compile.schedule.windows import Windows
 
 logger = logging.getLogger("sparse_compile")
+
+GENERATION_TARGET_ERROR = 0.15  # a video forgives more than a model's features do: see docs/benchmarks.md
 
 
 class NoReuseWarning(UserWarning):
@@ -243,6 +245,13 @@ class Steps:
             yield
         self._runs[index] += 1
         generation.count_run(index == generation.total - 1, self._runs[index], self._runs[index - 1])
+
+
+def for_generation(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options with a generation's default target, where they take a target and give none."""
+    given = {key: options.get(key) for key in ("preset", "keep", "target_error")}
+    needs_one = given["target_error"] is None and parse(given).target_error is not None
+    return {**options, "target_error": GENERATION_TARGET_ERROR} if needs_one else dict(options)
 
 
 def warn_of_only_dense_steps(total: int) -> None:

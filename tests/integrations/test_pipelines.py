@@ -7,6 +7,8 @@ from models import skip_inductor
 from reference import assert_close, attention, clustered, head_errors
 
 import sparse_compile as sc
+from sparse_compile.eager.modules import layer_of
+from sparse_compile.kernels.methods import decode
 from sparse_compile.kernels.planning.reference import PLANNER
 from sparse_compile.schedule.steps import NoReuseWarning
 
@@ -114,6 +116,16 @@ def test_one_seed_gives_one_video_even_after_an_interruption(preset):
         with pytest.raises(KeyboardInterrupt):
             generate(pipe, inputs | {"prompt_embeds": -inputs["prompt_embeds"]}, 3, callback_on_step_end=interrupt)
         assert torch.equal(generate(pipe, inputs, 3)[0], first)
+
+
+@pytest.mark.parametrize(
+    ("options", "target"),
+    [({}, 0.15), ({"target_error": 0.05}, 0.05), ({"keep": 0.5}, None), ({"preset": "sla"}, None)],
+)
+def test_a_pipeline_has_a_default_target_of_its_own(options, target):
+    pipe = sc.enable(wan()[0], **options)
+    assert decode(layer_of(pipe.transformer).settings).target_error == target
+    assert decode(layer_of(sc.enable(sc.disable(pipe).transformer)).settings).target_error == 0.05
 
 
 def count_calls(monkeypatch, module, name):

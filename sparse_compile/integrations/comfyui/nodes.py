@@ -13,7 +13,7 @@ from sparse_compile.integrations.comfyui.sampling import story_by, story_of
 from sparse_compile.integrations.comfyui.trained import PRESETS, Trained, attention_modules, gates_of, read_trained
 from sparse_compile.kernels.methods import METHODS, parse
 from sparse_compile.kernels.runtime.observers import Log
-from sparse_compile.schedule.steps import Schedule
+from sparse_compile.schedule.steps import Schedule, for_generation
 
 CATEGORY = "model/patch"
 ALIASES = [
@@ -29,7 +29,7 @@ ALIASES = [
     "fastwan",
     "turbo",
 ]
-DEFAULTS = parse({})
+DEFAULTS = parse(for_generation({}))
 AUTOMATIC = -1  # a widget cannot hold None, and 0 has a meaning of its own
 FROM_THE_MODEL, NO_LAYERS = "from the model", "none"
 FOLDERS = ("diffusion_models", "model_patches", "loras")  # where files with trained layers are kept
@@ -120,7 +120,7 @@ class SparseCompileAttention(io.ComfyNode):
             "precision": "int8" if int8 else None,
         }
         aims = parse(options).target_error is not None  # a widget always has a value, also where it has no use
-        settings = parse(options | {"target_error": target_error if aims else None})
+        settings = parse(for_generation(options | {"target_error": target_error if aims else None}))
         notes = (trained.note,) if trained else ()
         if not trained and preset in PRESETS.values() and trained_layers == FROM_THE_MODEL:
             notes = (UNTRAINED.format(preset),)

@@ -27,7 +27,7 @@ from sparse_compile.kernels.runtime import context, forward
 from sparse_compile.kernels.runtime.calls import Call
 from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.kernels.spec.reasons import Short
-from sparse_compile.schedule.steps import Schedule
+from sparse_compile.schedule.steps import Schedule, for_generation
 
 SLA = {"preset": "sla", "keep": 0.25, "min_tokens": 256}
 SIGMAS = [1.0, 0.9, 0.7, 0.4, 0.0]
@@ -302,7 +302,7 @@ def test_the_widgets_become_options(nodes, changes, options):
     defaults = {widget.name: widget.default for widget in nodes.SparseCompileAttention.define_schema().inputs[1:]}
     (model,) = nodes.SparseCompileAttention.execute(Patcher(), **defaults | changes)
     own = model.get_attachment(adapter.KEY)
-    assert (own.settings, own.schedule) == (parse(options), Schedule())
+    assert (own.settings, own.schedule) == (parse(for_generation(options)), Schedule())
 
 
 def saved_nodes(file):
