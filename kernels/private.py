@@ -325,15 +325,15 @@ def wrap_recomputations(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
     kind.__init__ = __init__
 
 
-def before_reentrant_checkpoints(notice: Callable[[], None]) -> None:
-    """Has the forward of torch's reentrant checkpoint call `notice` first."""
+def before_reentrant_checkpoints(notice: Callable[[], None], wrap: Callable[[Any], Any] = lambda x: x) -> None:
+    """Has the forward of torch's reentrant checkpoint call `notice` first, and pass what it repeats through `wrap`."""
     if (start := _find("utils.checkpoint.CheckpointFunction.forward")) is None:
         return
 
     @functools.wraps(start)
-    def forward(ctx: Any, *args: Any) -> Any:
+    def forward(ctx: Any, function: Any, *args: Any) -> Any:
         notice()
-        return start(ctx, *args)
+        return start(ctx, wrap(function), *args)
 
     _find("utils.checkpoint.CheckpointFunction").forward = staticmethod(forward)
 
@@ -360,7 +360,8 @@ def unwrapped(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
-def recompile_limit(at_least: int) -> contextlib.AbstractContextManager[Any]:
+def recompile_limit(at_least: int = 64) -> contextlib.AbstractContextManager[Any]:
+    """Past Dynamo's own limit of 8, a function would run uncompiled."""
     config: Any = torch._dynamo.config
     return config.patch(recompile_limit=max(at_least, config.recompile_limit))
 

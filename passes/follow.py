@@ -29,7 +29,7 @@ def followed(
     rewriter: Rewriter,
     place: Place,
     sites: list[Site],
-    listener: Listener = lambda *_: None,
+    listener: Listener | None,
 ) -> Callable[..., Any]:
     """`place` is where the graph was rewritten. The listener hears of each run, with the sites as they are there."""
     # A CUDA graph's replays tell a log of no sparse call, so it must not hear of the dense ones alone.
@@ -55,7 +55,8 @@ def followed(
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
         changes, found = translation((here := Place()).prefix, context.current().layer is not None)
-        listener(here, found)
+        if listener:
+            listener(here, found)
         with context.updated(moved=changes):
             for module, reason, work in dense if records.is_logging() else ():
                 tell_of(module, reason, None if isinstance(reason, Short) else sized(work, args))

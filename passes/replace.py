@@ -1,6 +1,7 @@
 """Replaces one attention in a graph by our op, or says why not."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -90,6 +91,24 @@ def apart_from_later_writes(operands: Any, node: Node, scope: Scope) -> Any:
         return graph.inline(torch.clone, [x], node)[0] if writers and writers[-1] > node else x
 
     return map_arg(operands, kept)
+
+
+def replace_results(
+    node: Node, lower: Callable[..., Sequence[Tensor]], operands: Any, trains: bool, scope: Scope
+) -> None:
+    """Replaces an op that returns a tuple by `lower(*operands)`, for those of its results that are read."""
+    read = [(index, item) for index, item in graph.item_users(node) if item.users]
+    copies = [trains and bool(scope.effects.writers(item)) for _, item in read]
+
+    def lowered(*tensors: Any) -> list[Tensor]:
+        results = lower(*tensors)
+        return [results[index].clone() if copy else results[index] for (index, _), copy in zip(read, copies)]
+
+    results, _ = graph.inline(lowered, apart_from_later_writes(operands, node, scope) if trains else operands, node)
+    assert all(same(value(new).shape, value(item).shape) for new, (index, item) in zip(results, read) if index < 2)
+    for new, item in [(graph.laid_out_like(new, item, node), item) for new, (_, item) in zip(results, read)]:
+        graph.replace(item, new)
+    graph.erase_unused([node, *node.users])
 
 
 def _scalars(call: Attention, scope: Scope) -> list[Any]:

@@ -25,8 +25,8 @@ class Invocation:
 def calling_pipeline(is_pipeline: Callable[[Any], bool]) -> Invocation | None:
     """Finds the innermost `__call__` that is under way on an object which `is_pipeline` accepts."""
     for frame in _frames():
-        if frame.f_code.co_name == "__call__" and frame.f_code.co_varnames[:1] == ("self",):
-            if is_pipeline(caller := (variables := frame.f_locals).get("self")):
+        if frame.f_code.co_name == "__call__" and frame.f_code.co_argcount:
+            if is_pipeline(caller := (variables := frame.f_locals).get(frame.f_code.co_varnames[0])):
                 return variables.setdefault("_sparse_attn_invocation", Invocation(caller))
     return None
 

@@ -63,13 +63,13 @@ class Profile:
         """Writes it as JSON, which every later release reads."""
         text = json.dumps({"format": FORMAT, **vars(self)}, indent=2, default=_as_list) + "\n"
         _parsed(text.encode())  # so no file is written that would not load
-        pathlib.Path(path).write_text(text, encoding="utf-8")
+        pathlib.Path(path).expanduser().write_text(text, encoding="utf-8")
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Profile":
         """Reads a file that `save` wrote, or raises a ValueError that says what is wrong with it."""
         try:
-            with open(path, "rb") as file:
+            with open(os.path.expanduser(path), "rb") as file:
                 return _parsed(file.read(MOST_BYTES + 1))
         except OSError as error:
             raise ValueError(f"cannot read the profile '{os.fspath(path)}': {error.strerror}") from error
@@ -88,7 +88,7 @@ class Profile:
             facts |= {name: quality_text(self.measure, x) for name, x in qualities.items()}
         rows = [(key, repr(x)) for key, x in self.options.items()] + [row for row in facts.items() if row[1]]
         opening = [f"{note}." for note in self.notes]
-        if self.seconds and self.dense_seconds and self.skipped is not None:
+        if self.seconds and self.dense_seconds and self.skipped:
             advice = "Ask for less quality to gain more." * (self.skipped < LITTLE_SKIPPED)
             opening = [measured_headline(self.skipped, self.seconds, self.dense_seconds), *(opening or [advice])]
         return "\n".join([*filter(None, opening), format_table(("profile", "value"), rows)])

@@ -22,8 +22,6 @@ from sparse_compile.schedule.steps import Schedule, for_generation
 
 Target = TypeVar("Target")
 
-RECOMPILES = 64  # past Dynamo's own limit of 8, a block would run uncompiled
-
 _OF_PIPELINES = tuple(field.name for field in dataclasses.fields(Schedule))
 _OF_INDUCTOR = ("mode", "inductor")
 
@@ -177,7 +175,7 @@ def _compiled_call(options: dict[str, Any]) -> Callable[..., Any]:
     compiled = torch.compile(_call, backend="sparse_attn", options=for_every_block)
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        with private.recompile_limit(RECOMPILES):
+        with private.recompile_limit():
             return compiled(module, *args, **kwargs)
 
     return call

@@ -149,3 +149,10 @@ def test_a_pipeline_is_compared_under_a_profile_with_a_sweep_beside_it():
     inputs |= {"num_inference_steps": 2, "output_type": "latent"}
     runs = sc.compare(pipe, profile=profile, keep=[0.5, 0.75])("", **inputs).runs
     assert [(run.label, run.density) for run in runs] == [("sla, keep 0.5", 0.75), ("sla, keep 0.75", 0.875)]
+
+
+def test_a_path_may_begin_at_home(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    sc.Profile({"keep": 0.5}).save("~/wan.json")
+    assert sc.Profile.load("~/wan.json") == sc.Profile.load(tmp_path / "wan.json") == sc.Profile({"keep": 0.5})

@@ -13,7 +13,7 @@ from sparse_compile.kernels.spec.settings import Settings
 from .. import graph
 from ..graph import value
 from ..reasons import Decomposed, NoShapes, Reshaped
-from ..replace import apart_from_later_writes
+from ..replace import replace_results
 from ..scope import Scope
 from ..site import Site
 from .flex_mods import MaskMod, factor_and_cap
@@ -42,18 +42,12 @@ def replace(node: Node, settings: Settings, scope: Scope, module: str) -> Site:
     if reason:
         return Site(module, False, reason, shape)
     trains, reads_lse = graph.may_train(read[0][1]) if read else False, any(index == 1 for index, _ in read)
-    copies = [trains and bool(scope.effects.writers(item)) for _, item in read]
 
-    def lowered(fields: Any, visible: list[Tensor]) -> list[Tensor]:
-        results = flex.sparse_flex(flex.Flex(*fields), visible, settings, reads_lse, module)
-        return [results[index].clone() if copy else results[index] for (index, _), copy in zip(read, copies)]
+    def lower(fields: Any, visible: list[Tensor]) -> tuple[Tensor, ...]:
+        return flex.sparse_flex(flex.Flex(*fields), visible, settings, reads_lse, module)
 
     site = Site(module, True, None, shape, decide.length_condition(call.as_sdpa(), settings))
-    fields = apart_from_later_writes(fields, node, scope) if trains else fields
-    results, _ = graph.inline(lowered, (fields, visible), node)
-    for new, (_, item) in [(graph.laid_out_like(new, x[1], node), x) for new, x in zip(results, read)]:
-        graph.replace(item, new)
-    graph.erase_unused([node, *node.users])
+    replace_results(node, lower, (fields, visible), trains, scope)
     return site
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.fx import Node
 
 from sparse_compile.kernels import private
@@ -11,13 +10,12 @@ from sparse_compile.kernels.sdpa import decide, flash, libraries, lse
 from sparse_compile.kernels.sdpa.arguments import Attention
 from sparse_compile.kernels.spec.reasons import Reason
 from sparse_compile.kernels.spec.settings import Settings
-from sparse_compile.kernels.spec.shapes import same
 
 from .. import graph
 from ..graph import value
 from ..operands.biases import BIAS, is_bias
 from ..reasons import Decomposed, NoShapes, Reshaped
-from ..replace import apart_from_later_writes
+from ..replace import replace_results
 from ..scope import Scope
 from ..site import Site
 
@@ -55,17 +53,10 @@ def replace(node: Node, meaning: Meaning, settings: Settings, scope: Scope, modu
     if masks and is_bias(masks[0], settings, scope.inputs):
         return Site(module, False, BIAS)
     with_lse = any(index == 1 for index, _ in read)
-    copies = [trains and bool(scope.effects.writers(item)) for _, item in read]
 
-    def lowered(args: Any, kwargs: Any) -> list[Tensor]:
-        results = meaning.lower(meaning.read(node.target, args, kwargs), settings, with_lse, module)
-        return [results[index].clone() if copy else results[index] for (index, _), copy in zip(read, copies)]
+    def lower(args: Any, kwargs: Any) -> tuple[Any, ...]:
+        return meaning.lower(meaning.read(node.target, args, kwargs), settings, with_lse, module)
 
     site = Site(module, True, None, decide.describe_shape(heads_first), decide.length_condition(heads_first, settings))
-    results, _ = graph.inline(lowered, apart_from_later_writes(operands, node, scope) if trains else operands, node)
-    assert all(same(value(new).shape, value(item).shape) for new, (_, item) in zip(results, read))
-    results = [graph.laid_out_like(new, item, node) for new, (_, item) in zip(results, read)]
-    for new, (_, item) in zip(results, read):
-        graph.replace(item, new)
-    graph.erase_unused([node, *node.users])
+    replace_results(node, lower, operands, trains, scope)
     return site

@@ -4,8 +4,10 @@ torch compiles every call of it, and its two functions can be read only once Dyn
 is marked while Dynamo traces it, and is taken when the traced op is called.
 """
 
+import contextlib
+import contextvars
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ from sparse_compile.kernels.sdpa import eager, flex
 from sparse_compile.passes.match.flex import MARK
 from sparse_compile.passes.match.flex_mods import MaskMod, factor_and_cap
 
+_is_uncompiled = contextvars.ContextVar("sparse_attn_uncompiled", default=False)
+
 
 def marked(args: Sequence[Any], place: Place) -> tuple[Any, ...]:
     """Returns the op's arguments, with the place among the `kernel_options`."""
@@ -30,7 +34,31 @@ def _mark(*place: str) -> str:
     return json.dumps([code_version(), *place])  # the compile caches keep what the marked op was lowered to
 
 
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Runs compiled code eagerly, except FlexAttention, which would then store every score and pass `enable` by."""
+    token = _is_uncompiled.set(True)
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        _is_uncompiled.reset(token)
+
+
+def _compiled_alone(*args: Any) -> Any:
+    _is_uncompiled.set(False)
+    backend = "inductor" if args[0].is_cuda else "eager"  # Inductor gives no log-sum-exp on a CPU
+    with torch.compiler.set_stance("default"), private.recompile_limit():
+        return torch.compile(_call_op, backend=backend, dynamic=False)(*args)
+
+
+def _call_op(*args: Any) -> Any:
+    return torch.ops.higher_order.flex_attention(*args)
+
+
 def _attend(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if _is_uncompiled.get():
+        return contextvars.copy_context().run(_compiled_alone, *args)
     if len(args) < 7 or MARK not in args[6]:
         return op(*args, **kwargs)
     q, k, v, score_mod, (*block_mask, mask_mod), scale, given = args[:7]

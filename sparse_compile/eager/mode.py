@@ -38,7 +38,7 @@ class Catcher(TorchFunctionMode):
         # The pass sees more than one call can: the parts of a mask, and repeated heads.
         is_flex = func is torch.ops.higher_order.flex_attention
         if (name or is_flex) and not (self.place.is_for_the_pass and not self.place.reason and not self.place.grid):
-            place = self._place(self.had_grad and not torch.is_grad_enabled())
+            place = self.place_now()
             return func(*flex.marked(args, place)) if is_flex else enabled_attention(name, args, kwargs, *place)
         if func is torch.ops.higher_order.tag_activation_checkpoint:  # a mode is off while it runs a call
             return func(self._caught(args[0]), *args[1:], **kwargs)
@@ -51,7 +51,7 @@ class Catcher(TorchFunctionMode):
     def _run(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if context.current().is_decided or (private.is_op(func) and private.is_inside_compiled_graph()):
             return func(*args, **kwargs)  # what a graph has left dense was decided when it was traced
-        return enabled_attention(name, args, kwargs, *self._place(self._has_own_backward()))
+        return enabled_attention(name, args, kwargs, *self.place_now())
 
     def _caught(self, body: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: Catcher(self.place).run_in_subgraph(body, args, kwargs)
@@ -65,19 +65,16 @@ class Catcher(TorchFunctionMode):
         return result
 
     def place_now(self) -> Place:
-        """Returns the place of an attention call that is made here, for one that does not pass through the mode."""
-        if is_dynamo_compiling():
-            return self._place(self.had_grad and not torch.is_grad_enabled())
-        return self._place(self._has_own_backward())
+        """Returns the place of an attention call that is made here."""
+        return self.place._replace(reason=_OWN_BACKWARD) if self._has_own_backward() else self.place
 
     def _has_own_backward(self) -> bool:
+        if is_dynamo_compiling():
+            return self.had_grad and not torch.is_grad_enabled()
         if not (running := private.running_functions()):  # one with `setup_context` shows no `ctx`
             return self.had_grad and private.is_inside_function()
         inside = running[: len(running) - self.functions]
         return any(map(private.is_differentiated, running)) and not all(map(private.is_checkpoint, inside))
-
-    def _place(self, has_own_backward: bool) -> Place:
-        return self.place._replace(reason=_OWN_BACKWARD) if has_own_backward else self.place
 
 
 @torch.compiler.allow_in_graph  # one node, which a compiler traces through on fake tensors

@@ -2,12 +2,12 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import nn
 
-from sparse_compile.eager.modules import Host, Layer, layer_of, put
+from sparse_compile.eager.modules import Host, Layer, layer_of, put, replaced
 from sparse_compile.kernels.spec.reasons import Disabled, Reason
 from sparse_compile.kernels.spec.settings import Settings
 
@@ -55,17 +55,9 @@ def remove(model: nn.Module) -> None:
         put(module, dataclasses.replace(layer, **off, guards_methods=True) if layer and is_part else None)
 
 
-@contextlib.contextmanager
-def suspended(models: Iterable[nn.Module]) -> Iterator[None]:
+def suspended(models: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
     """Inside this block the models are plain, and free to be enabled. Afterwards they are as they were."""
-    saved = {part: layer_of(part) for model in models for part in model.modules()}
-    for part in saved:
-        put(part, None)
-    try:
-        yield
-    finally:
-        for part, layer in saved.items():
-            put(part, layer)
+    return replaced({part: None for model in models for part in model.modules()})
 
 
 def _is_part(model: nn.Module) -> bool:

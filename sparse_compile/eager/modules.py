@@ -9,7 +9,8 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -78,8 +79,55 @@ def layer_of(module: nn.Module) -> Layer | None:
     return vars(module).get(STATE)
 
 
+class _Change(list[Any]):
+    """Is empty until a module next changes its layer, and then holds the module, its old layer and the next change."""
+
+
+_next_change = [_Change()]
+
+
 def put(module: nn.Module, layer: Layer | None) -> None:
     """Gives the module its stand-ins. None takes them off."""
+    if layer is not layer_of(module):
+        change, _next_change[0] = _next_change[0], _Change()
+        change += weakref.ref(module), layer_of(module), _next_change[0]
+    _put(module, layer)
+
+
+@contextlib.contextmanager
+def replaced(layers: Mapping[nn.Module, Layer | None], put: Callable[..., None] = put) -> Iterator[None]:
+    """Inside this block the modules have these layers. Afterwards they are as they were."""
+    saved = {module: layer_of(module) for module in layers}
+    for module, layer in layers.items():
+        put(module, layer)
+    try:
+        yield
+    finally:
+        for module, layer in saved.items():
+            put(module, layer)
+
+
+def _with_todays_layers(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Serves a checkpoint, whose model may be enabled or disabled between its forward and its backward pass."""
+    first = _next_change[0]
+
+    def run(*args: Any) -> Any:
+        change, layers = first, dict[nn.Module, Layer | None]()
+        while change:
+            reference, layer, change = change
+            if (module := reference()) is not None:
+                layers.setdefault(module, layer)
+        with replaced(layers, _put):
+            return function(*args)
+
+    return function if private.is_tracing() else run
+
+
+private.wrap_recomputations(_with_todays_layers)
+private.before_reentrant_checkpoints(lambda: None, _with_todays_layers)
+
+
+def _put(module: nn.Module, layer: Layer | None) -> None:
     attributes = vars(module)
     if isinstance(compiled := private.compiled_call(module), _BeforeCompiled):
         private.set_compiled_call(module, compiled := compiled.call)

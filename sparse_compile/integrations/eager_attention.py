@@ -23,7 +23,7 @@ from sparse_compile.kernels.spec.reasons import ReturnsWeights
 from sparse_compile.kernels.spec.shapes import concrete
 
 # Every model has a function of its own, and many differ. A test holds these to what the op computes.
-MODELS = ("transformers.models.gemma2.modeling_gemma2", "transformers.models.gpt_oss.modeling_gpt_oss")
+MODELS = tuple(f"transformers.models.{x}.modeling_{x}" for x in ("gemma2", "gpt_oss", "t5gemma", "vaultgemma"))
 
 _RETURNS_WEIGHTS = ReturnsWeights().stored()
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from sparse_compile.backend import sparse_attn
-from sparse_compile.eager.models import suspended
 from sparse_compile.idle import Watch
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime import context
@@ -17,11 +16,12 @@ from sparse_compile.kernels.runtime.records import record
 from sparse_compile.options import parse_options
 from sparse_compile.profiles import with_profile
 from sparse_compile.reports.generations import compare_generations
-from sparse_compile.reports.inspection import compiled_by, explain, under
+from sparse_compile.reports.inspection import explain
 from sparse_compile.reports.results import Comparison, Run
 from sparse_compile.reports.sweeps import Aim, Progress, variants
 from sparse_compile.reports.trial import Trial, relative_error
-from sparse_compile.switch import is_pipeline, models_of
+from sparse_compile.reports.ways import compiled_by
+from sparse_compile.switch import is_pipeline
 
 
 def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Comparison]:
@@ -55,10 +55,7 @@ def compare(model: Callable[..., Any], **options: Any) -> Callable[..., Comparis
                     sites.append(trial.call(explain(model, **variant)).sites)
                 if not runs:  # only now has a run shown which parameters to restore
                     dense, want = _measure_dense(trial, model, own.inductor)
-                with (
-                    under(variant, model),
-                    compiled_by(functools.partial(_sparse, variant), model, variant) as compiled,
-                ):
+                with compiled_by(functools.partial(_sparse, variant), model, variant) as compiled:
                     found, got = _measure(trial, compiled)
             found.label, found.log = aim.label(own.rewriter.settings, log.calls), log
             found.speedup, found.error = dense.seconds / found.seconds, relative_error(got, want)
@@ -75,11 +72,7 @@ def _sparse(options: dict[str, Any], graph: GraphModule, example_inputs: Sequenc
 
 def _measure_dense(trial: Trial, model: Callable[..., Any], patches: dict[str, Any]) -> tuple[Run, list[Tensor]]:
     inductor = functools.partial(private.compile_fx().compile_fx, config_patches=patches)
-    with (
-        suspended(models_of(model)),
-        compiled_by(inductor, model) as dense,
-        context.updated(override=context.all_dense),
-    ):
+    with compiled_by(inductor, model, None) as dense, context.updated(override=context.all_dense):
         with record(all_threads=True) as log:
             trial.call(dense)
         if any(call.sparse for call in log.calls):

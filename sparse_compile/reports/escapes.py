@@ -14,15 +14,17 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from sparse_compile.eager import calls, mode
 from sparse_compile.kernels import ops
-from sparse_compile.kernels.private import TorchDispatchMode, tree_leaves, without_modes
+from sparse_compile.kernels.private import tree_leaves, without_modes
 from sparse_compile.kernels.runtime import context, records
 from sparse_compile.kernels.runtime.calls import Call
 from sparse_compile.kernels.runtime.observers import Observer
 from sparse_compile.kernels.sdpa import libraries
 from sparse_compile.kernels.spec.reasons import Nested, Reason
+from sparse_compile.passes.follow import Listener
+from sparse_compile.passes.place import Place, joined
 from sparse_compile.passes.reasons import HandwrittenOutsideGraphs, OutsideGraphs
 from sparse_compile.passes.site import Site
-from sparse_compile.reports.state import Keeper
+from sparse_compile.reports.state import BetweenGraphs, Keeper
 
 _ATTENTION_OPS = (
     "aten::scaled_dot_product_attention",  # in inference mode, where no backend has been chosen yet
@@ -38,10 +40,8 @@ _TORCH, _PACKAGE = pathlib.Path(torch.__file__).parent, pathlib.Path(__file__).p
 _KERNELS = pathlib.Path(ops.__file__).parent
 
 
-class EscapeWatcher(TorchDispatchMode, Observer):
+class EscapeWatcher(BetweenGraphs, Observer):
     """Adds a site for each module and line of source that runs attention eagerly."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -51,10 +51,6 @@ class EscapeWatcher(TorchDispatchMode, Observer):
         self.weights = WeakTensorKeyDictionary()  # softmaxes, and what was made of them short of a product
         self.outcomes: dict[str, list[Reason | None]] = collections.defaultdict(list)  # of our calls in graphs
         self.seen: dict[tuple[str | None, str | None], Reason | None] = {}
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # otherwise Dynamo compiles nothing under this mode
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, out = func.name(), func(*args, **(kwargs or {}))
@@ -87,6 +83,18 @@ class EscapeWatcher(TorchDispatchMode, Observer):
                 self.in_graph = was
 
         return run
+
+    def lister(self) -> Listener:
+        """Returns the listener of one graph. Under hooks that runs in many blocks, and each gets its own sites."""
+        listed = set()
+
+        def list_sites(here: Place, sites: list[Site]) -> None:
+            if (key := (id(here.root), here.prefix)) not in listed:
+                listed.add(key)
+                part = self.paths.get(id(here.root), "")  # where a part that was compiled beforehand is
+                self.sites += [dataclasses.replace(site, module=joined(part, site.module)) for site in sites]
+
+        return list_sites
 
     def add_foreign(self, is_nested: bool, reason: Reason | None, can_be_enabled: bool) -> None:
         path, line, files = self._caller()

@@ -1,16 +1,15 @@
 """Runs a pipeline's whole generation dense and sparse from one seed, and compares the frames."""
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from sparse_compile.eager.models import suspended
+from sparse_compile.eager.flex import uncompiled
 from sparse_compile.eager.modules import layer_of
-from sparse_compile.integrations.diffusers.following import transformers_of
+from sparse_compile.integrations.diffusers.denoisers import denoisers_of
 from sparse_compile.kernels.methods import parse
 from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.runtime.observers import Detail, Log
@@ -19,8 +18,9 @@ from sparse_compile.reports.frames import Frames
 from sparse_compile.reports.results import Comparison, Run
 from sparse_compile.reports.sweeps import Aim, Progress, every_block
 from sparse_compile.reports.trial import Trial
+from sparse_compile.reports.ways import enabled
 from sparse_compile.schedule.steps import for_generation
-from sparse_compile.switch import enable, models_of
+from sparse_compile.switch import models_of
 
 WARM_UP_RUNS = 6  # of the model: with guidance, a dense step, one that plans afresh, and one that reuses
 
@@ -34,32 +34,34 @@ def compare_generations(pipe: Any, tried: Sequence[dict[str, Any]]) -> Callable[
     @torch.no_grad()
     def run(*args: Any, **kwargs: Any) -> Comparison:
         trial, output_type = Trial(pipe, args, kwargs), kwargs.get("output_type")
-        jobs: list[Callable[[], Any]] = [
-            functools.partial(_warm_up, pipe, trial, tried[0]),
-            functools.partial(_dense, pipe, trial),
-            functools.partial(_every_block, pipe, trial, tried[0]),
-            *(functools.partial(_sparse, pipe, trial, options) for options in tried),
-        ]
-        with torch.compiler.set_stance("force_eager"):
-            _, dense, ours, *runs = (job() for job in Progress("compare", len(jobs)).over(jobs))
-        wanted = Frames(dense.output, output_type)
-        for own in runs:
-            own.speedup, own.psnr = dense.seconds / own.seconds, Frames(own.output, output_type).psnr(wanted)
-        floor = None if ours is None else Frames(ours, output_type).psnr(wanted)
+        progress = Progress("compare", 3 + len(tried))
+
+        def generate(options: dict[str, Any] | None, override: context.Override, detail: Detail) -> Run:
+            with _enabled(pipe, options), context.updated(override=override), context.observed_by(log := Log(detail)):
+                seconds, output = trial.timed(pipe)
+            progress.advance()
+            return Run("dense", seconds, log, output=output)
+
+        _warm_up(pipe, trial, tried[0])
+        progress.advance()
+        dense, ours = generate(None, context.all_dense, Detail.NONE), generate(tried[0], every_block, Detail.NONE)
+        runs, wanted = [], Frames(dense.output, output_type)
+        for options in tried:
+            runs.append(own := generate(options, aim := Aim(options), Detail.DENSITY))
+            asked = parse(for_generation({key: options.get(key) for key in ("preset", *TARGETS)}))
+            own.label, own.speedup = aim.label(asked, own.calls), dense.seconds / own.seconds
+            own.psnr = Frames(own.output, output_type).psnr(wanted)
+        floor = Frames(ours.output, output_type).psnr(wanted) if any(call.sparse for call in ours.calls) else None
         return Comparison(trial.device_name(), dense, runs, [], floor, _prompt(args, kwargs), output_type)
 
     return run
 
 
-@contextlib.contextmanager
-def _enabled(pipe: Any, options: dict[str, Any], **changes: Any) -> Iterator[None]:
-    """With no options, a pipeline that is enabled keeps its own."""
-    if not options and any(map(layer_of, models_of(pipe))):
-        yield
-        return
-    with suspended(models_of(pipe)):
-        enable(pipe, **options | changes)
-        yield
+def _enabled(pipe: Any, options: dict[str, Any] | None, **changes: Any) -> contextlib.AbstractContextManager[Any]:
+    """With no options, a pipeline that is enabled keeps its own. None is dense."""
+    if options == {} and any(map(layer_of, models_of(pipe))):
+        return uncompiled()
+    return enabled(pipe, None if options is None else options | changes)
 
 
 def _warm_up(pipe: Any, trial: Trial, options: dict[str, Any]) -> None:
@@ -71,30 +73,9 @@ def _warm_up(pipe: Any, trial: Trial, options: dict[str, Any]) -> None:
             pipe._interrupt = True  # as diffusers' manual has it. The next call clears it
 
     with _enabled(pipe, options, dense_steps=1, dense_last_steps=0), contextlib.ExitStack() as hooks:
-        for model in transformers_of(pipe):
+        for model in (x.model for x in denoisers_of(pipe) if x.is_main):
             hooks.enter_context(model.register_forward_hook(interrupt))
         trial.call(pipe)
-
-
-def _dense(pipe: Any, trial: Trial) -> Run:
-    with suspended(models_of(pipe)), context.updated(override=context.all_dense):
-        seconds, output = trial.timed(pipe)
-    return Run("dense", seconds, output=output)
-
-
-def _every_block(pipe: Any, trial: Trial, options: dict[str, Any]) -> Any:
-    """Returns the output of a second dense kernel, our own, or None if no call took it."""
-    with _enabled(pipe, options), context.updated(override=every_block), context.observed_by(log := Log(Detail.NONE)):
-        output = trial.call(pipe)
-    return output if any(call.sparse for call in log.calls) else None
-
-
-def _sparse(pipe: Any, trial: Trial, options: dict[str, Any]) -> Run:
-    aim, log = Aim(options), Log(Detail.DENSITY)
-    with _enabled(pipe, options), context.updated(override=aim), context.observed_by(log):
-        seconds, output = trial.timed(pipe)
-    asked = parse(for_generation({key: options.get(key) for key in ("preset", *TARGETS)}))
-    return Run(aim.label(asked, log.calls), seconds, log, output=output)
 
 
 def _prompt(args: Sequence[Any], kwargs: dict[str, Any]) -> str:

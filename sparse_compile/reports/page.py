@@ -41,7 +41,7 @@ def save(comparison: Any, path: str | os.PathLike[str]) -> None:
     head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>sparse-compile</title>'
     body = "".join(parts)
     page = f'<!doctype html><html lang="en"><head>{head}<style>{STYLE}</style></head><body>{body}</body></html>'
-    pathlib.Path(path).write_text(page, encoding="utf-8", errors="replace")
+    pathlib.Path(path).expanduser().write_text(page, encoding="utf-8", errors="replace")
 
 
 def _of_model(comparison: Any) -> list[str]:

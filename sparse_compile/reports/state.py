@@ -5,6 +5,7 @@ import contextlib
 import copy
 import inspect
 import itertools
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,20 +15,28 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from sparse_compile.kernels import private
 
-LARGEST_COPIED = 2**22  # elements. A larger parameter is copied only if the model writes to it: all would not fit
-_CONTAINERS = (dict, collections.OrderedDict, list, set)
+LARGEST_COPIED = 2**22  # elements. A larger tensor is copied only if the model writes to it: all would not fit
+_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, collections.deque, set)
 
 _written = WeakTensorKeyDictionary()  # the parameters that a run was seen to write to
 
 
-class Keeper(private.TorchDispatchMode):
+class BetweenGraphs(private.TorchDispatchMode):
+    """A mode under which Dynamo still compiles."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class Keeper(BetweenGraphs):
     """Restores a module, a function's modules or a pipeline after each run. All its copies are in the CPU's memory.
 
     As a mode, it copies a parameter just before the first op that writes to it. That slows a run and sees nothing
     inside Inductor's kernels, so one eager run has it on, and later runs copy those parameters beforehand.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -35,11 +44,7 @@ class Keeper(private.TorchDispatchMode):
         self.values: list[tuple[Tensor, Tensor]] = []
         self.uncopied: dict[int, list[Tensor]] = {}  # by storage
 
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # otherwise Dynamo compiles nothing under this mode
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         for target in filter(_is_plain, private.written_by(func, args, kwargs or {})):
             for x in filter(_is_plain, self.uncopied.pop(storage := private.storage_of(target), ())):
                 if private.storage_of(x) == storage:  # offloading frees a storage, whose number is then used again
@@ -53,15 +58,18 @@ class Keeper(private.TorchDispatchMode):
         roots = self.model.components.values() if self.is_pipeline else _reachable(self.model)
         parts = dict.fromkeys(part for root in roots if isinstance(root, nn.Module) for part in root.modules())
         modules = [part for part in parts if not any(map(nn.parameter.is_lazy, part.parameters(recurse=False)))]
-        holders = [] if self.is_pipeline else [x for part in modules for x in (vars(part), *vars(part).values())]
+        holders = [] if self.is_pipeline else [x for part in modules for x in _held(part)]
         contents = [(holder, copy.copy(holder)) for holder in holders if type(holder) in _CONTAINERS]
         buffers = [(part, name, x) for part in modules for name, x in part.named_buffers(recurse=False)]
-        tensors = [x for _, _, x in buffers] + [x for x in holders if isinstance(x, Tensor)]
-        self.uncopied = collections.defaultdict(list)
-        for x in filter(_is_plain, (x for part in modules for x in part.parameters(recurse=False))):
-            is_copied = x in _written or (x.numel() <= LARGEST_COPIED and not self.is_pipeline)
-            (tensors if is_copied else self.uncopied[private.storage_of(x)]).append(x)
-        self.values = [(x, _copied(x)) for x in tensors if _is_plain(x)]
+        weights = [x for part in modules for x in part.parameters(recurse=False)]
+        tensors = {id(x): x for x in (*weights, *holders, *(x for _, _, x in buffers)) if _is_plain(x)}
+        is_buffer = {id(x) for _, _, x in buffers}
+        self.values, self.uncopied = [], collections.defaultdict(list)
+        for key, x in tensors.items():
+            if key in is_buffer or x in _written or (x.numel() <= LARGEST_COPIED and not self.is_pipeline):
+                self.values.append((x, _copied(x)))
+            else:
+                self.uncopied[private.storage_of(x)].append(x)
         aliases = [] if self.is_pipeline else [(x, x.data) for shared in self.uncopied.values() for x in shared]
         try:
             yield
@@ -69,7 +77,7 @@ class Keeper(private.TorchDispatchMode):
             devices = [getattr(getattr(part, name, None), "device", x.device) for part, name, x in buffers]
             for holder, content in contents:
                 holder.clear()
-                holder.extend(content) if isinstance(holder, list) else holder.update(content)
+                holder.extend(content) if isinstance(holder, (list, collections.deque)) else holder.update(content)
             for weight, data in aliases:  # a model may assign to `data`, which is no op
                 if weight.device == data.device and not weight.is_set_to(data):
                     weight.data = data
@@ -91,6 +99,20 @@ def _put_back(x: Tensor, value: Tensor) -> None:
             x.data.copy_(value)
 
 
+def _held(module: nn.Module) -> list[Any]:
+    """Lists what a module's attributes hold, down through containers and the classes of its own source file."""
+    found: list[Any] = [vars(module)]
+    seen = {id(found[0])}
+    for holder in found:
+        inside: Any = ()
+        if type(holder) in (*_CONTAINERS, tuple):
+            inside = holder.values() if isinstance(holder, dict) else holder
+        elif isinstance(holder, types.SimpleNamespace) or type(holder).__module__ == type(module).__module__:
+            inside = () if isinstance(holder, nn.Module) else [getattr(holder, "__dict__", None)]
+        found += [x for x in inside if id(x) not in seen and not seen.add(id(x))]  # type: ignore[func-returns-value]
+    return found
+
+
 def _reachable(model: Any) -> Iterator[Any]:
     """Yields the callable, the object that it is bound to, and what it closes over."""
     yield from (model, getattr(model, "__self__", None))
@@ -99,5 +121,5 @@ def _reachable(model: Any) -> Iterator[Any]:
         yield from itertools.chain(variables.nonlocals.values(), variables.globals.values())
 
 
-def _is_plain(x: Tensor) -> bool:
+def _is_plain(x: Any) -> bool:
     return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not (x.is_meta or x.is_nested)

@@ -1,26 +1,17 @@
 """What `tune` tunes, a pipeline or a model: how it runs under some options, and how good its output is."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
 
-from sparse_compile.eager.models import suspended
 from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.runtime.observers import Log
-from sparse_compile.options import parse_options
-from sparse_compile.passes.follow import followed
-from sparse_compile.passes.place import Place
 from sparse_compile.reports.frames import Frames
-from sparse_compile.reports.inspection import compiled_by
 from sparse_compile.reports.sweeps import every_block
 from sparse_compile.reports.trial import Trial, relative_error, tensors_in
-from sparse_compile.switch import enable, models_of
+from sparse_compile.reports.ways import enabled, traced, under
 
 SCENE_MARGIN, SAMPLE_MARGIN = 2.0, 2.0  # dB. The second is divided by the samples, whose worst has that part in it
 MODEL_MARGIN = 1.0  # dB. One pass does not amplify an error as a generation does
@@ -64,7 +55,8 @@ class Model:
         self.model, self.trial, self.is_traced = model, Trial(model, args, kwargs), not isinstance(model, nn.Module)
 
     def run(self, options: dict[str, Any] | None, log: Log) -> tuple[float, Any]:
-        with (_traced if self.is_traced and options is not None else enabled)(self.model, options) as model:
+        way: Any = traced if self.is_traced and options is not None else enabled
+        with under(None, self.model), way(self.model, options) as model:
             with context.observed_by(log):
                 outputs = self.trial.outputs(model)
             if options is not None and not self.is_traced and not log.calls:
@@ -88,25 +80,6 @@ class Model:
 
     def margin(self, samples: int) -> float:
         return MODEL_MARGIN
-
-
-@contextlib.contextmanager
-def enabled(model: Any, options: dict[str, Any] | None) -> Iterator[Any]:
-    """Yields the model with these options and no others, and with nothing compiled."""
-    with suspended(models_of(model)), torch.compiler.set_stance("force_eager"):
-        yield model if options is None else enable(model, **options)
-
-
-@contextlib.contextmanager
-def _traced(model: Any, options: Any) -> Iterator[Any]:
-    rewriter = parse_options(options).rewriter
-
-    def backend(graph: GraphModule, example_inputs: Any) -> Callable[..., Any]:
-        sites = rewriter.run(graph, example_inputs, place := Place(follows=True))
-        return followed(graph.forward, graph, rewriter, place, sites)
-
-    with suspended(models_of(model)), compiled_by(backend, model, options) as compiled:
-        yield compiled
 
 
 def decibels(error: float) -> float:

@@ -19,8 +19,9 @@ from sparse_compile.options import parse_options, plain
 from sparse_compile.profiles import TARGETS, Profile, count_parameters, quality_text, warn, with_profile
 from sparse_compile.reports.results import Run
 from sparse_compile.reports.search import MOST_RUNS, Result, Setting, search
-from sparse_compile.reports.subjects import Model, Pipeline, decibels, enabled
+from sparse_compile.reports.subjects import Model, Pipeline, decibels
 from sparse_compile.reports.sweeps import Progress
+from sparse_compile.reports.ways import enabled
 from sparse_compile.switch import is_pipeline, models_of
 
 LIMIT = 150.0  # dB, for an output that is the same as dense. One with a NaN gets the negative

@@ -155,6 +155,26 @@ def test_a_chain_of_steps_is_differentiated_after_its_last_step(kind, preset):
     assert_close(gradient(WRAPPERS[kind]), gradient(lambda run: run))
 
 
+@pytest.mark.parametrize("around", ["blocks", "model"])
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_recomputes_as_it_ran_whatever_was_switched_since(is_reentrant, around):
+    model, x, results = Net(), inputs(), []
+    checkpointed = functools.partial(checkpoint, use_reentrant=is_reentrant)
+    for is_checkpointed in (False, True):
+        model.calls = [checkpointed if is_checkpointed and around == "blocks" else nn.Module.__call__] * 3
+        run, loss = functools.partial(checkpointed, model) if is_checkpointed and around == "model" else model, 0
+        for options in (None, SPARSE | {"exclude": "blocks.1"}, SPARSE | {"keep": 0.7}, None, SPARSE):
+            sc.enable(model, **options) if options else sc.disable(model)
+            loss = loss + run(x).square().mean()
+        x.grad = None
+        loss.backward()
+        results.append(x.grad)
+        with sc.record() as log:
+            model(x)
+        assert [call.sparse for call in log.calls] == [True] * 3
+    assert_close(*results)
+
+
 @pytest.mark.parametrize("make", [copy.copy, copy.deepcopy, replica])
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_copy_runs_its_own_attributes(make, compiles):

@@ -8,11 +8,11 @@ import torch
 import zoo
 from models import skip_inductor
 from test_pipelines import SPARSE, flux, generate, wan
+from token_truth import find_layout
 from torch import nn, randn
 
 import sparse_compile as sc
 from sparse_compile.integrations.diffusers.denoisers import denoisers_of
-from sparse_compile.integrations.diffusers.layouts import find_layout
 from sparse_compile.kernels.runtime.context import Context
 from sparse_compile.kernels.spec.layout import Layout, UnusedLayoutWarning
 from sparse_compile.kernels.spec.pattern import token_flags

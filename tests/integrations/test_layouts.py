@@ -9,10 +9,11 @@ import pytest
 import token_truth
 import torch
 import torch.nn.functional as F
+from token_truth import find_layout
 from torch import nn, randn
 
 import sparse_compile as sc
-from sparse_compile.integrations.diffusers.layouts import EXCEPTIONS, find_arrangement, find_layout
+from sparse_compile.integrations.diffusers.layouts import EXCEPTIONS, find_arrangement
 from sparse_compile.kernels.runtime.context import Context
 from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.schedule.layouts import grids

@@ -10,6 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from sparse_compile.integrations.diffusers.layouts import find_arrangement
+
+
+def find_layout(model, inputs):
+    """Returns what the rule says of a diffusers model's main attention."""
+    arrangement = find_arrangement(model, inputs)
+    return arrangement and arrangement.expected()
+
 
 class _Values(TorchFunctionMode):
     def __init__(self):

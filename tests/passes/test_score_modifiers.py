@@ -78,12 +78,12 @@ def test_flash_attns_softcap_is_taken():
     assert_close(out.transpose(1, 2), (2 * (q @ k.mT / 4).tanh()).softmax(-1) @ v)
 
 
-@pytest.fixture(params=["gemma2", "gpt_oss"])
+@pytest.fixture(params=["gemma2", "gpt_oss", "vaultgemma"])
 def decoder(request):
     """With left padding, one sliding layer, and weights large enough for the softcap and the sinks to matter."""
     sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=16, num_hidden_layers=2, head_dim=16, pad_token_id=0)
     sizes |= dict(num_attention_heads=4, num_key_value_heads=2, sliding_window=100, initializer_range=0.3)
-    own = {"attn_logit_softcapping": 0.2} if request.param == "gemma2" else {"num_local_experts": 2}
+    own = {"attn_logit_softcapping": 0.2} if "gemma" in request.param else {"num_local_experts": 2}
     config = transformers.AutoConfig.for_model(request.param, **sizes, **own, num_experts_per_tok=1, use_cache=False)
     model = transformers.AutoModel.from_config(config, attn_implementation="eager").eval()
     return model, torch.randint(1, 64, (2, 300)), (torch.arange(300) >= torch.tensor([[0], [20]])).long()
@@ -122,6 +122,21 @@ def test_gemma_2_and_gpt_oss_drop_blocks_and_stay_themselves_where_they_are_dens
         assert torch.equal(model(ids[:, :50])[0], short)
         assert torch.equal(model(ids, output_attentions=True).attentions[1], want.attentions[1])
     assert log.calls[1].density < 0.9 and log.calls[2].is_short and "weights are returned" in log.calls[4].reason
+
+
+@torch.no_grad()
+def test_t5gemma_equals_the_original():
+    sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=16, num_hidden_layers=1, head_dim=16)
+    sizes |= dict(num_attention_heads=2, num_key_value_heads=1, attn_logit_softcapping=0.2, initializer_range=0.3)
+    config = transformers.T5GemmaConfig(encoder=sizes, decoder=dict(sizes), vocab_size=64)
+    model, ids = (
+        transformers.AutoModel.from_config(config, attn_implementation="eager").eval(),
+        torch.randint(3, 64, (1, 300)),
+    )
+    want = model(ids, decoder_input_ids=ids[:, :200])[0]
+    with sc.record() as log:
+        assert_close(sc.enable(model, **EXACT)(ids, decoder_input_ids=ids[:, :200])[0], want, 2e-4)
+    assert [call.sparse for call in log.calls] == [True] * 3
 
 
 def test_exported_sinks_are_taken():

@@ -7,6 +7,7 @@ import math
 import re
 import runpy
 import sys
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -340,10 +341,13 @@ def test_looking_leaves_the_model_as_it_was(look, as_function, monkeypatch):
             super().__init__()
             self.norm, self.seen, self.calls = torch.nn.BatchNorm2d(1), [], 0
             self.codebook = torch.nn.Parameter(torch.ones(8), requires_grad=False)
+            self.cache = types.SimpleNamespace(steps={"last": [torch.zeros(1)]}, turns=0)
             self.register_buffer("last", torch.zeros(()))
 
         def forward(self, x):
             self.seen.append("x")
+            self.cache.steps["last"][0] += 1
+            self.cache.turns += 1
             self.codebook.mul_(2)
             self.last, self.calls = self.last + 1, self.calls + 1
             return torch.nn.functional.scaled_dot_product_attention(self.norm(x), x, x) * self.last * self.codebook
@@ -354,6 +358,7 @@ def test_looking_leaves_the_model_as_it_was(look, as_function, monkeypatch):
     result = look((lambda x: model(x)) if as_function else model, min_tokens=0, keep=1.0)(torch.randn(1, 1, 64, 8) + 3)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (model.seen, model.calls, model.training) == ([], 0, True)
+    assert (model.cache.turns, float(model.cache.steps["last"][0])) == (0, 0)
     assert result.sites[0].rewritten and (look is sc.explain or result.runs[0].error < 1e-5)
 
 

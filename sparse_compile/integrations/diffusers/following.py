@@ -1,4 +1,4 @@
-"""Follows the transformers of a pipeline, and sets the context of each run of an enabled model."""
+"""Sets the context of each run of an enabled model."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from torch import nn
 
 from sparse_compile.idle import Watch
 from sparse_compile.integrations.diffusers.clock import Clock
-from sparse_compile.integrations.diffusers.denoisers import denoisers_of, takes_a_timestep
+from sparse_compile.integrations.diffusers.denoisers import takes_a_timestep
 from sparse_compile.integrations.diffusers.layouts import Reader, condition_lengths, find_arrangement
 from sparse_compile.kernels.methods import method_of
 from sparse_compile.kernels.runtime import context
@@ -19,10 +19,6 @@ from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.options import parse_options
 from sparse_compile.schedule.layouts.calls import FitWatch, LayoutAt, is_of_a_condition
 from sparse_compile.schedule.layouts.shards import shard_layouts
-
-
-def transformers_of(pipe: Any) -> list[nn.Module]:
-    return [x.model for x in denoisers_of(pipe) if x.is_main]
 
 
 class Follower:

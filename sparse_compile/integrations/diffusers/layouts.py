@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.schedule.layouts import grids
 from sparse_compile.schedule.layouts.joins import with_text
 from sparse_compile.schedule.layouts.parts import Arrangement, Part, given, reference, text, video
@@ -30,12 +29,6 @@ _HISTORY = {  # earlier frames come first, in larger patches the older they are
     **dict.fromkeys(("latents_history_2x", "latents_history_mid"), (2, 4, 4)),
     **dict.fromkeys(("latents_history_4x", "latents_history_long"), (4, 8, 8)),
 }
-
-
-def find_layout(model: Any, inputs: Inputs, reader: Reader | None = None) -> Layout | None:
-    """That of the model's main attention."""
-    arrangement = find_arrangement(model, inputs, reader)
-    return arrangement.expected() if arrangement else None
 
 
 def find_arrangement(model: Any, inputs: Inputs, reader: Reader | None = None) -> Arrangement | None:

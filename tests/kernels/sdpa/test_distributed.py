@@ -24,7 +24,7 @@ from torch.distributed.tensor.experimental import register_sharding
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import sparse_compile as sc
-from sparse_compile.integrations.diffusers.layouts import find_layout
+from sparse_compile.integrations.diffusers.layouts import find_arrangement
 from sparse_compile.kernels.spec.pattern import token_flags
 
 OPTIONS = {"keep": 0.4, "min_tokens": 512}
@@ -198,7 +198,7 @@ def text_stays_exact(mesh):
     for name, degree in itertools.product(("flux", "minimax_h3"), ("ring_degree", "ulysses_degree")):
         torch.manual_seed(0)
         model, _, inputs = zoo.ZOO[name]()
-        layout = find_layout(model, inputs)
+        layout = find_arrangement(model, inputs).expected()
         is_text = token_flags(layout.protect, layout.tokens, "cpu")[0, 0]
         parts = is_text.tensor_split([zoo.TEXT] if name == "flux" else [])
         is_text = torch.cat([part.chunk(2)[dist.get_rank()] for part in parts])

@@ -197,10 +197,8 @@ def test_a_score_mod_that_is_a_softcap_goes_sparse(device, way, name):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_two_layers_keep_their_own_softcaps(way, monkeypatch):
-    # A newer torch refuses, without us, a score_mod whose float has changed.
-    monkeypatch.setattr("torch._dynamo.config.specialize_float", torch.__version__ >= "2.15")
-
+@torch._dynamo.config.patch(specialize_float=torch.__version__ >= "2.15")  # it refuses a float that has changed
+def test_two_layers_keep_their_own_softcaps(way):
     def layer(cap):
         return {"score_mod": lambda x, b, h, i, j: cap * torch.tanh(x / cap)}
 
@@ -226,3 +224,16 @@ def test_one_graph_serves_many_lengths_and_a_score_mod_that_does_nothing():
 
 def unchanged(score, b, h, i, j):
     return score
+
+
+@pytest.mark.filterwarnings("ignore::sparse_compile.ProfileWarning")
+def test_tune_sees_it_beside_other_attention(device):
+    class Both(Model):
+        def forward(self, q, k, v):
+            return super().forward(q, k, v) + torch.nn.functional.scaled_dot_product_attention(
+                q, k[:, :, :7], v[:, :, :7]
+            )
+
+    model = Both(torch.compile(flex_attention), block_mask=create_block_mask(causal, 1, 1, 1024, 1024, device.device))
+    profile = sc.tune(model, error=0.2, min_tokens=512, precision=None)(*device.put(*clustered(1, 1, 1024, 64)))
+    assert profile.tokens == [1024] and profile.skipped > 0
