@@ -53,7 +53,10 @@ def _compiled_alone(*args: Any) -> Any:
 
 
 def _call_op(*args: Any) -> Any:
-    return torch.ops.higher_order.flex_attention(*args)
+    """Leaves out the results that the caller did not ask for, which no kernel writes."""
+    out, lse, largest = torch.ops.higher_order.flex_attention(*args)
+    nothing = out.new_empty(0)
+    return out, lse if args[6]["OUTPUT_LOGSUMEXP"] else nothing, largest if args[6].get("OUTPUT_MAX") else nothing
 
 
 def _attend(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
