@@ -171,10 +171,11 @@ def start_loop(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr, LAS
 
 
 @triton.jit
-def start_shared_loop(lists, row, columns, BLOCK: tl.constexpr, TILE: tl.constexpr):
+def start_shared_loop(lists, row, own, BLOCK: tl.constexpr, TILE: tl.constexpr):
+    """`own` is the loop over the row's other blocks."""
     first = tl.load(lists.ends + row * FIELDS + OWN_END)
     tiles = (tl.load(lists.ends + row * FIELDS + FULL_END) - first) * (BLOCK // TILE)
-    return Loop(lists.entries + row * columns + first, tiles * 0, tiles, tiles, tiles)
+    return Loop(own.entries + first, tiles * 0, tiles, tiles, tiles)
 
 
 @triton.jit

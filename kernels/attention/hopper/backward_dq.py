@@ -69,41 +69,53 @@ def _weights(product, PENDING: gl.constexpr, call, work, feed, i, rows, log_sum,
 
 
 @gluon.jit
-def _query_gradient(call, work, held, _shared, feed, keys, values, buffer, C: gl.constexpr):
+def _run_tiles(acc, held, call, work, feed, keys, values, first, end, KIND: gl.constexpr, C: gl.constexpr):
     """A tile's last product waits for the next tile, so that the tensor cores have work during its exponentials."""
     TYPE: gl.constexpr = keys.source.dtype
-    SCORES: gl.constexpr = mma_layout(C.tile)
     OUTPUT: gl.constexpr = mma_layout(C.width)
+    queries, buffer, rows, log_sum, delta = held
+    next_values = successor(feed, first, C)
+    product = _start_mma(queries, keys, feed, first, C)
+    d_product = _start_mma(buffer, values, feed, first, C)
+    p = _weights(product, 1, call, work, feed, first, rows, log_sum, KIND, C)
+    ds = as_operand(p * (warpgroup_mma_wait(0, deps=[d_product]) - delta[:, None]), TYPE, OUTPUT)
+    release(values, feed, first, next_values, C)
+    for i in range(first + 1, end):
+        next_keys, next_values = next_values, successor(feed, i, C)
+        product = _start_mma(queries, keys, feed, i, C)
+        d_product = _start_mma(buffer, values, feed, i, C)
+        pending = warpgroup_mma(ds, slot_of(keys, feed, i - 1, C), acc, is_async=True)
+        p = _weights(product, 2, call, work, feed, i, rows, log_sum, KIND, C)
+        p *= warpgroup_mma_wait(1, deps=[d_product]) - delta[:, None]
+        release(values, feed, i, next_values, C)
+        acc = warpgroup_mma_wait(0, deps=[pending])
+        release(keys, feed, i - 1, next_keys, C)
+        ds = as_operand(p, TYPE, OUTPUT)
+    acc = warpgroup_mma(ds, slot_of(keys, feed, end - 1, C), acc)
+    release(keys, feed, end - 1, next_values, C)
+    return acc
+
+
+@gluon.jit
+def _query_gradient(call, work, held, shared, feed, keys, values, buffer, C: gl.constexpr):
+    SCORES: gl.constexpr = mma_layout(C.tile)
     rows = work.first + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
-    log_sum, delta = load_statistics(call.stats, work.b, work.h, rows)
+    inside = gl.minimum(rows, work.seqlen_q - 1) if C.paired else rows  # the last pair may lack its second block
+    log_sum, delta = load_statistics(call.stats, work.b, work.h, inside)
     publish(buffer, held[0])
     queries = buffer.load(gl.DotOperandLayout(0, SCORES, 2))
     barrier()
     publish(buffer, held[1])  # dO stays here: in registers it is no faster, and on Triton 3.9 it spills
 
-    acc = zero_rows(C.width, OUTPUT)
+    acc, rest = zero_rows(C.width, mma_layout(C.width)), (queries, buffer, rows, log_sum, delta)
+    if C.paired:
+        if shared.loop.end > 0:
+            acc = _run_tiles(acc, rest, call, work, shared, keys, values, shared.loop.full, shared.loop.end, FULL, C)
+    OWN: gl.constexpr = C.own
     for kind in gl.static_range(PARTIAL, FULL + 1):
         first, end = tiles_of(feed.loop, kind)
         if first < end:
-            next_values = successor(feed, first, C)
-            product = _start_mma(queries, keys, feed, first, C)
-            d_product = _start_mma(buffer, values, feed, first, C)
-            p = _weights(product, 1, call, work, feed, first, rows, log_sum, kind, C)
-            ds = as_operand(p * (warpgroup_mma_wait(0, deps=[d_product]) - delta[:, None]), TYPE, OUTPUT)
-            release(values, feed, first, next_values, C)
-            for i in range(first + 1, end):
-                next_keys, next_values = next_values, successor(feed, i, C)
-                product = _start_mma(queries, keys, feed, i, C)
-                d_product = _start_mma(buffer, values, feed, i, C)
-                pending = warpgroup_mma(ds, slot_of(keys, feed, i - 1, C), acc, is_async=True)
-                p = _weights(product, 2, call, work, feed, i, rows, log_sum, kind, C)
-                p *= warpgroup_mma_wait(1, deps=[d_product]) - delta[:, None]
-                release(values, feed, i, next_values, C)
-                acc = warpgroup_mma_wait(0, deps=[pending])
-                release(keys, feed, i - 1, next_keys, C)
-                ds = as_operand(p, TYPE, OUTPUT)
-            acc = warpgroup_mma(ds, slot_of(keys, feed, end - 1, C), acc)
-            release(keys, feed, end - 1, next_values, C)
+            acc = _run_tiles(acc, rest, call, work, feed, keys, values, first, end, kind, OWN)
     return acc * work.scale
 
 
@@ -127,6 +139,8 @@ def sparse_attn_hopper_backward_dq(k, v, call, scale, work_tiles, heads, group, 
 
 def configure(problem: Problem) -> Config:
     groups = problem.block_size[0] // ROWS.value
+    if groups == 1 and problem.q.shape[3] > 64:  # a pair, as in the forward kernel
+        return Config(*fixed_settings(problem), tile=64, groups=2, stages=6)
     return Config(*fixed_settings(problem), tile=64, groups=groups, stages=groups + 2)
 
 
@@ -134,7 +148,8 @@ def query_gradient(problem: Problem, d_out: Tensor, stats: Tensor) -> Tensor:
     batch, heads, seqlen_q, _ = problem.q.shape
     config = configure(problem)
     dq = torch.empty_like(problem.q)
-    lists, work_tiles = build_lists(problem.blocks), batch * heads * cdiv(seqlen_q, config.held_block)
+    lists = build_lists(problem.blocks, paired=config.paired)
+    work_tiles = batch * heads * cdiv(seqlen_q, ROWS.value * config.groups)
     tensors = strided(problem.q), strided(d_out), strided(stats)
     call = Call(*tensors, mask_arguments(problem.mask), strided(problem.narrow_blocks), lists, strided(dq))
     sparse_attn_hopper_backward_dq[programs(work_tiles, config, dq.device)](

@@ -27,7 +27,6 @@ from ..lists import (
     Loop,
     build_lists,
     start_loop,
-    start_shared_loop,
     summaries_share,
     tiles_of,
 )
@@ -54,8 +53,6 @@ from .stream import (
     can_stream,
     describe,
     open_pipeline,
-    produce_for_pair,
-    ready_barriers,
     release,
     successor,
 )
@@ -126,8 +123,6 @@ def _attend(call, work, queries, shared, feed, keys, values, buffers, C: gl.cons
         q_scales, offset = per_row(q_scales, SCORES), per_row(offset, SCORES)
     publish(buffers[1], queries)
     queries = buffers[1]
-    if C.in_registers:
-        queries = queries.load(gl.DotOperandLayout(0, SCORES, 32 // C.score_bits))
 
     rows = work.first + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
     row_max = gl.full([ROWS], NO_MAXIMUM, gl.float32, gl.SliceLayout(1, SCORES))
@@ -170,30 +165,12 @@ def _store(call, work, results, buffers, C: gl.constexpr):
 
 
 @gluon.jit
-def _attend_once(call, work, shared, feed, keys, values, buffers, C: gl.constexpr):
-    results = _attend(call, work, _load_queries(call, work, C), shared, feed, keys, values, buffers, C)
-    _store(call, work, results, buffers, C)
-
-
-@gluon.jit
-def _run_pair(call, sizes, keys, values, buffers, other_buffers, C: gl.constexpr):
-    """A pair leaves the pipeline out of phase, so its program takes no second work tile."""
-    work, even = enter_queries(call, sizes, gl.program_id(0), 0, 0, C)
-    other_work, odd = enter_queries(call, sizes, gl.program_id(0), ROWS, 0, C)
-    loop = start_shared_loop(call.lists, work.row, gl.cdiv(work.seqlen_k, C.block), C.block, C.tile)
-    shared = Feed(loop, even.batch, even.head, work.seqlen_k, 0)
-    even = Feed(even.loop, even.batch, even.head, work.seqlen_k, loop.end)
-    odd = Feed(odd.loop, even.batch, even.head, work.seqlen_k, loop.end + 1)
-    ready_barriers()
-    gl.warp_specialize(
-        [
-            (_attend_once, (call, work, shared, even, keys, values, buffers, C)),
-            (_attend_once, (call, other_work, shared, odd, keys, values, other_buffers, C)),
-            (produce_for_pair, (keys, values, shared, even, odd, C)),
-        ],
-        [4, 1],
-        [232, 40],
-    )
+def _any(flags, count):
+    lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    found = gl.zeros_like(lanes)
+    for start in range(0, count, 128):
+        found |= gl.load(flags + start + lanes, mask=start + lanes < count, other=0).to(gl.int32)
+    return gl.max(found, 0) != 0
 
 
 @gluon.jit
@@ -208,16 +185,13 @@ def _allocate(TYPE: gl.constexpr, C: gl.constexpr):
 def sparse_attn_hopper_forward(
     k, v, summary_k, summary_v, slope, call, scale, work_tiles, heads, group, seqlen_q, seqlen_k, C: gl.constexpr,
 ):  # fmt: skip
+    if C.selective:  # most often no head is active, and a persistent program need not visit every work tile for that
+        work_tiles = gl.where(_any(call.active, work_tiles // gl.cdiv(seqlen_q, C.groups * ROWS)), work_tiles, 0)
     sizes = Sizes(scale, work_tiles, heads, group, seqlen_q, seqlen_k)
     keys, values = open_pipeline(k, summary_k, C), open_pipeline(v, summary_v, C, slope)
     buffers = _allocate(v.dtype, C)
     other_buffers = _allocate(v.dtype, C) if C.groups == 2 else buffers
-    if C.paired:
-        _run_pair(call, sizes, keys, values, buffers, other_buffers, C)
-    else:
-        run_work_tiles(
-            enter_queries, _load_queries, _attend, _store, call, sizes, keys, values, buffers, other_buffers, C
-        )
+    run_work_tiles(enter_queries, _load_queries, _attend, _store, call, sizes, keys, values, buffers, other_buffers, C)
 
 
 def supports(problem: Problem) -> bool:

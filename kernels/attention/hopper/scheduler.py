@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..lists import TILE_COUNTER
+from ..lists import TILE_COUNTER, start_shared_loop
 from .compat import barrier, gl, gluon, mbarrier
 from .rows import ROWS
-from .stream import Config, barriers, fill, next_turn, produce, ready_barriers
+from .stream import Config, Feed, barriers, fill, next_turn, produce, produce_for_pair, ready_barriers
 
 
 class Sizes(NamedTuple):
@@ -89,6 +89,12 @@ def _consume(ENTER: gl.constexpr, LOAD: gl.constexpr, COMPUTE: gl.constexpr, STO
 
 
 @gluon.jit
+def _run_once(LOAD: gl.constexpr, COMPUTE: gl.constexpr, STORE: gl.constexpr, call, work, shared, feed, first, second,
+              buffers, C: gl.constexpr):  # fmt: skip
+    STORE(call, work, COMPUTE(call, work, LOAD(call, work, C), shared, feed, first, second, buffers, C), buffers, C)
+
+
+@gluon.jit
 def run_work_tiles(
     ENTER: gl.constexpr, LOAD: gl.constexpr, COMPUTE: gl.constexpr, STORE: gl.constexpr, call, sizes, first, second,
     buffers, other_buffers, C: gl.constexpr,
@@ -98,7 +104,24 @@ def run_work_tiles(
         work, feed = ENTER(call, sizes, gl.program_id(0), 0, 0, C)
         ready_barriers()
         fill(first, second, feed, C)
-        STORE(call, work, COMPUTE(call, work, LOAD(call, work, C), feed, feed, first, second, buffers, C), buffers, C)
+        _run_once(LOAD, COMPUTE, STORE, call, work, feed, feed, first, second, buffers, C)
+    elif C.paired:  # a pair leaves the pipeline out of phase, so its program takes no second work tile
+        work, even = ENTER(call, sizes, gl.program_id(0), 0, 0, C)
+        other_work, odd = ENTER(call, sizes, gl.program_id(0), ROWS, 0, C)
+        loop = start_shared_loop(call.lists, work.row, even.loop, C.block, C.tile)
+        shared = Feed(loop, even.batch, even.head, even.head_tokens, 0)
+        even = Feed(even.loop, even.batch, even.head, even.head_tokens, loop.end)
+        odd = Feed(odd.loop, even.batch, even.head, even.head_tokens, loop.end + 1)
+        ready_barriers()
+        gl.warp_specialize(
+            [
+                (_run_once, (LOAD, COMPUTE, STORE, call, work, shared, even, first, second, buffers, C)),
+                (_run_once, (LOAD, COMPUTE, STORE, call, other_work, shared, odd, first, second, other_buffers, C)),
+                (produce_for_pair, (first, second, shared, even, odd, C)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
     else:
         slot = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
         mailbox = Mailbox(slot, barriers(1, 1).index(0), barriers(1, 2).index(0))

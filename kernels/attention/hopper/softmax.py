@@ -90,15 +90,15 @@ def run_tiles(acc, row_max, row_sum, queries, q_scales, rows, call, work, feed, 
     weights = as_operand(p, values.source.dtype, OUTPUT)
     if FROZEN:
         acc *= per_row(alpha, OUTPUT)[:, None]
-    sums = gl.zeros_like(thread_sums(p))
+    sums, held = gl.zeros_like(thread_sums(p)), queries
+    if C.in_registers:  # for this loop alone: Triton 3.9 copies, for each product, registers that have other uses
+        held = queries.load(gl.DotOperandLayout(0, SCORES, 32 // C.score_bits))
 
     for i in range(first + 1, end):
         next_values, next_keys = next_keys, successor(feed, i, C)
         loaded = _before_mma(call, work, feed, i, upcoming, KIND, SCORES, C)
         upcoming = tile_blocks(feed.loop, i + 1, KIND, C.block, C.tile)  # a tile ahead, so that no load waits for it
-        product = warpgroup_mma(
-            queries, acquire(keys, feed, i, C).permute((1, 0)), unused, use_acc=False, is_async=True
-        )
+        product = warpgroup_mma(held, acquire(keys, feed, i, C).permute((1, 0)), unused, use_acc=False, is_async=True)
         if not FROZEN:
             acc *= per_row(alpha, OUTPUT)[:, None]
         pending = warpgroup_mma(weights, acquire(values, feed, i - 1, C), acc, is_async=True)

@@ -176,8 +176,8 @@ def split_heads(feed, start, C: gl.constexpr):
 @gluon.jit
 def _turn(feed, i, C: gl.constexpr):
     """Tile `i`'s stage of the pipeline, and the phase of its barriers."""
-    turn = feed.first_turn + i * C.stride
-    return turn % C.stages, (turn // C.stages) & 1
+    turn = gl.to_tensor(feed.first_turn + i * C.stride).to(gl.uint32)
+    return (turn % C.stages).to(gl.int32), (turn // C.stages & 1).to(gl.int32)
 
 
 @gluon.jit
