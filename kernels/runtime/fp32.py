@@ -18,6 +18,7 @@ from ..methods.auto import DEFAULT_TARGET_ERROR
 from ..primitives.reference import exp_
 from ..spec.modifiers import capped
 from ..spec.pattern import for_heads
+from ..spec.planning import row_shards
 from ..spec.request import Request, Tensors
 from . import dispatch, measure
 from .dense import empty_output
@@ -60,9 +61,10 @@ def attend(request: Request, out: Tensor, lse: Tensor, run: Callable[[Request, T
     lse += _offsets(request, own)
     native = own.native.repeat_interleave(heads // own.native.shape[1], 1)
     dispatch.forward(dataclasses.replace(request.whole(), active=native), out, lse)
-    for name, dense_value in (("errors", 0), ("shares", 1)):
-        if name in found:
-            found[name] = found[name].masked_fill(native[..., None], dense_value)
+    if "stale" in found:
+        found["stale"] = found["stale"] & ~native
+    if "shares" in found:
+        found["shares"] = found["shares"].masked_fill(native[..., None], 1)
     if "exact_pairs" in found:
         found["exact_pairs"] = found["visible_pairs"].where(native, found["exact_pairs"])
     return found
@@ -124,6 +126,14 @@ def _rounding(exact: Request, half: Request) -> Tensor:
     def product(x: Tensor, y: Tensor) -> Tensor:
         return (x.reshape(*y.shape[:2], -1, x.shape[3]) @ y).view(len(x), heads, -1, y.shape[3])
 
+    def weighted(weights: Tensor, x: Tensor) -> Tensor:
+        """Sums by shards of the keys. In one product, so few rows would occupy a few SMs for milliseconds."""
+        shards = row_shards(x.shape[2])
+        whole = x.shape[2] // shards * shards
+        parts = weights[..., :whole].reshape(*x.shape[:2], -1, shards, whole // shards).transpose(2, 3)
+        total = (parts @ x[:, :, :whole].unflatten(2, (shards, -1))).sum(2).view(*weights.shape[:3], -1)
+        return total + product(weights[..., whole:], x[:, :, whole:]) if whole < x.shape[2] else total
+
     def softmax(products: Tensor) -> tuple[Tensor, Tensor]:
         logits = capped(products * exact.scale, exact.softcap).add_(bias)
         row_max = logits.amax(3, keepdim=True).clamp(min=-1e30)
@@ -133,11 +143,11 @@ def _rounding(exact: Request, half: Request) -> Tensor:
     q, q_half, k_half = exact.q.take_along_dim(rows, 2), half.q.take_along_dim(rows, 2).float(), half.k.float()
     products = product(q_half, k_half.mT)
     weights, lse_half = softmax(products)
-    got = product(weights, half.v.float()).half().float()
+    got = weighted(weights, half.v.float()).half().float()
     # What was rounded away is multiplied apart, so that it still counts where matmul is allowed TF32.
     weights, lse = softmax(products.add_(product(q - q_half, k_half.mT)).add_(product(q, (exact.k - k_half).mT)))
-    want = product(weights, exact.v)
-    spreads = product(weights, exact.v.square().sum(3, keepdim=True))[..., 0] - want.square().sum(3)
+    want = weighted(weights, exact.v)
+    spreads = weighted(weights, exact.v.square().sum(3, keepdim=True))[..., 0] - want.square().sum(3)
     error = measure.worst_error(got, want, spreads.clamp(min=0), segments)
     return error.hypot((lse - lse_half).square().mean((2, 3)).sqrt()) if exact.settings.reads_lse else error
 
