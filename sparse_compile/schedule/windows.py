@@ -5,6 +5,7 @@ Guidance branches and neighbouring steps do. Context windows, tiles and segments
 
 import dataclasses
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor
 from sparse_compile.kernels.runtime.carried import Store
 
 MOST_WINDOWS = 4  # of one model and shape that keep their state; the one that has waited longest gives way
-SAMPLED_TOKENS, SAMPLED_CHANNELS = 64, 32  # few, because the GPU waits while the host compares them
+SAMPLED_TOKENS, SAMPLED_CHANNELS = 64, 32
 ALIKE = 0.7  # the median cosine between two samples of the same tokens; unrelated ones give about 0
 MOST_PARTS = 4  # guidance branches in one batch
 
@@ -23,7 +24,7 @@ class _Window:
     store: Store
     step: int = 0  # the latest that saw it
     name: Hashable = None
-    sample: Tensor | None = None
+    sample: Any = None
 
 
 class Windows:
@@ -42,12 +43,17 @@ class Windows:
     def recognised(self, kind: Hashable, values: Tensor, parts: int | None, step: int) -> tuple[Store, int]:
         """Finds the store for a host that does not know its windows.
 
-        It also finds how many `parts` of the batch are branches, and synchronises with the GPU.
+        It also finds how many `parts` of the batch are branches, and waits for the GPU once, when all is compared.
         """
         sample = _sample(values)
-        parts = parts or next((n for n in range(MOST_PARTS, 1, -1) if _repeats(sample, n)), 1)
+        counts = [] if parts else [n for n in range(2, MOST_PARTS + 1) if len(sample) % n == 0]
+        pairs = [(sample, sample[: len(sample) // n].repeat(n, 1, 1)) for n in counts]
+        known = [x for x in self.recent.get(kind, ()) if _is_a_part(x.sample, sample)]
+        pairs += [(sample[: len(x.sample)], x.sample) for x in known]
+        found = torch.stack([_likeness(*pair) for pair in pairs]).tolist() if pairs else []
+        parts = parts or max((n for n, likeness in zip(counts, found) if likeness >= ALIKE), default=1)
         sample = sample[: len(sample) // parts]
-        scored = [(_likeness(sample, window.sample), window) for window in self.recent.get(kind, ())]
+        scored = [(likeness, x) for likeness, x in zip(found[len(counts) :], known) if len(x.sample) == len(sample)]
         likeness, best = max(scored, key=lambda pair: pair[0], default=(0.0, None))
         window = self._use(kind, best if likeness >= ALIKE else None, step)
         window.sample = sample
@@ -69,22 +75,24 @@ class Windows:
 
 def _sample(values: Tensor) -> Tensor:
     """Returns unit vectors (batch, tokens, dim), less what all tokens have in common."""
-    rows = values.detach()[:, 0, :: max(1, values.shape[2] // SAMPLED_TOKENS) | 1, :SAMPLED_CHANNELS].to(
-        "cpu", torch.float32
-    )
-    return F.normalize(rows - rows.median(1, keepdim=True).values, dim=2).nan_to_num()
+    rows = values.detach()[:, 0, :: max(1, values.shape[2] // SAMPLED_TOKENS) | 1, :SAMPLED_CHANNELS].float()
+    return F.normalize(rows - _median(rows)[:, None], dim=2).nan_to_num()
 
 
-def _likeness(sample: Tensor, other: Tensor | None) -> float:
+def _is_a_part(other: Tensor | None, sample: Tensor) -> bool:
+    if other is None or other.device != sample.device:
+        return False
+    return other.shape[1:] == sample.shape[1:] and len(sample) % len(other) == 0
+
+
+def _likeness(sample: Tensor, other: Tensor) -> Tensor:
     """Returns that of the least alike pair in the batch.
 
     The median overlooks a prompt's tokens, which differ between branches.
     """
-    if other is None or sample.shape != other.shape:
-        return 0.0
-    return float((sample * other).sum(2).median(1).values.min())
+    return _median((sample * other).sum(2)).min()
 
 
-def _repeats(sample: Tensor, parts: int) -> bool:
-    first, *rest = sample.tensor_split(parts)
-    return len(sample) % parts == 0 and all(_likeness(first, other) >= ALIKE for other in rest)
+def _median(x: Tensor) -> Tensor:
+    """Over the tokens. On a GPU, `torch.median` is refused where algorithms must be deterministic."""
+    return x.sort(1).values[:, (x.shape[1] - 1) // 2]
