@@ -189,7 +189,7 @@ def main(command: Sequence[str] | None = None) -> None:
     parser.add_argument("--videos", type=int, default=4, help="of the testbed's scenes, that share a batch")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="each prompt or scene runs with each")
     parser.add_argument("--arguments", type=json.loads, default={}, help="of each generation, as JSON")
-    parser.add_argument("--target-error", type=float, nargs="+", default=[0.05, 0.15, 0.3, 0.5])
+    parser.add_argument("--target-error", type=float, nargs="+", default=[0.05, 0.18, 0.3, 0.5])
     parser.add_argument("--dense-steps", type=json.loads, nargs="+", default=[None], help="counts, or fractions")
     parser.add_argument("--options", type=json.loads, default={}, help="more for compile_pipeline, as JSON")
     parser.add_argument("--enable", action="store_true", help="use sc.enable, and compile nothing")

@@ -24,7 +24,7 @@ from benchmarks.workloads import video_like
 VIDEO = (16, 48, 52)
 RIVALS = {"SDPA": F.scaled_dot_product_attention, "default": sc.attention}
 # Heads, tokens and causality, at head size 128: the least that go sparse, alone and in a generation, and a longer one.
-WORST_ALONE = [(12, 21504, False), (56, 16384, False), (3, 32768, False), (28, 32768, True), (12, 32768, False)]
+WORST_ALONE = [(12, 24576, False), (44, 20480, False), (4, 32768, False), (28, 32768, True), (12, 32768, False)]
 WORST_IN_A_GENERATION = [(27, 8192, False), (40, 8192, False), (7, 16384, False), (12, 16384, False)]
 
 

@@ -33,7 +33,7 @@ def enable(model_or_pipe: Target, **options: Any) -> Target:
 
     Args:
         model_or_pipe: It is changed in place, and returned.
-        target_error: The relative error that each head aims for. Raise it for speed. By default it is 0.05, and 0.15
+        target_error: The relative error that each head aims for. Raise it for speed. By default it is 0.05, and 0.18
             for a pipeline.
         keep: A fixed share of the blocks, in place of `target_error`. 1.0 equals dense.
         min_tokens: Shorter attention stays dense. By default, what would not gain stays dense.

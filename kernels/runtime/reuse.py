@@ -27,7 +27,7 @@ HEADROOM = 0.88  # a plan that is to last aims at this share of its step's targe
 SLACK = 1.3  # and may exceed its aim by this factor, about two standard errors of the check
 # A call's summaries and check take as long as SDPA would for so many more queries, and a new plan for so many again.
 CALL_QUERIES, PLAN_QUERIES = 2500, 8192
-RESTING_COST = 1 / 16  # of a step's dense attention: what a layer that gains nothing may spend on plans, at first
+RESTING_COST = 1 / 20  # of a step's dense attention: what a layer that gains nothing may spend on plans, at first
 
 
 def attend(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: Attend) -> Tensors:

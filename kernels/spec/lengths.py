@@ -20,7 +20,7 @@ GPU_TOKENS = 8192
 GPU_PAIRS = 18 * 10**8  # of a query and a key, over all heads of the batch, at head size 128 on an H100
 # A plan with probes that serves one call must stay within a third of dense attention, which takes so many queries more.
 # SDPA skips half of a causal call, and is slow under a mask by row.
-ALONE_QUERIES, ALONE_QUERIES_CAUSAL, ALONE_QUERIES_BY_ROW = 14336, 28672, 4096
+ALONE_QUERIES, ALONE_QUERIES_CAUSAL, ALONE_QUERIES_BY_ROW = 18432, 28672, 4096
 CPU_TOKENS = 8192  # beside dense attention on a CPU the fixed time is nothing, so only the length counts
 CPU_TOKENS_IN_ORDER = 4096  # causality or a mask by row spares the sort. It needs a `keep`: `target_error` never gains
 CPU_TOKENS_PER_KEEP = 32768  # the more a fixed `keep` leaves to compute, the longer it takes to repay the planning

@@ -31,7 +31,7 @@ from sparse_compile.schedule.windows import Windows
 
 logger = logging.getLogger("sparse_compile")
 
-GENERATION_TARGET_ERROR = 0.15  # a video forgives more than a model's features do: see docs/benchmarks.md
+GENERATION_TARGET_ERROR = 0.18  # a video forgives more than a model's features do: see docs/benchmarks.md
 
 
 class NoReuseWarning(UserWarning):

@@ -120,7 +120,7 @@ def test_one_seed_gives_one_video_even_after_an_interruption(preset):
 
 @pytest.mark.parametrize(
     ("options", "target"),
-    [({}, 0.15), ({"target_error": 0.05}, 0.05), ({"keep": 0.5}, None), ({"preset": "sla"}, None)],
+    [({}, 0.18), ({"target_error": 0.05}, 0.05), ({"keep": 0.5}, None), ({"preset": "sla"}, None)],
 )
 def test_a_pipeline_has_a_default_target_of_its_own(options, target):
     pipe = sc.enable(wan()[0], **options)

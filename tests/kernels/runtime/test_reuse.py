@@ -84,9 +84,9 @@ def test_a_nan_in_a_dropped_block_is_not_hidden_by_an_old_plan(device):
 
 
 def test_a_layer_that_gains_nothing_plans_ever_less(device, planned):
-    tensors, steps = device.put(*torch.randn(3, 1, 1, 700, 64)), sc.Steps(50, dense_steps=0)
-    calls = [attend(steps, index, tensors)[1] for index in range(50)]
-    assert [call.step for call in calls if call.sparse] == [0, 16, 48] and sum(planned) == 3
+    tensors, steps = device.put(*torch.randn(3, 1, 1, 700, 64)), sc.Steps(62, dense_steps=0)
+    calls = [attend(steps, index, tensors)[1] for index in range(62)]
+    assert [call.step for call in calls if call.sparse] == [0, 20, 60] and sum(planned) == 3
     assert all(isinstance(call.reason, reasons.NoGain) for call in calls if not call.sparse)
 
 
