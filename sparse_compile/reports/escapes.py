@@ -19,7 +19,7 @@ from sparse_compile.kernels.runtime import context, records
 from sparse_compile.kernels.runtime.calls import Call
 from sparse_compile.kernels.runtime.observers import Observer
 from sparse_compile.kernels.sdpa import libraries
-from sparse_compile.kernels.spec.reasons import Nested, Reason
+from sparse_compile.kernels.spec.reasons import Nested, Reason, Short
 from sparse_compile.passes.follow import Listener
 from sparse_compile.passes.place import Place, joined
 from sparse_compile.passes.reasons import HandwrittenOutsideGraphs, OutsideGraphs
@@ -68,9 +68,11 @@ class EscapeWatcher(BetweenGraphs, Observer):
         with self.keeper.undone(), self.keeper, self, context.observed_by(self):
             yield
         # The pass lists a call that decides by itself, as those of `enable` do, as sparse and with no shape.
+        # And only the op knows whether a call is outside a generation, where it needs more work to go sparse.
         for number, site in enumerate(self.sites):
             outcomes = self.outcomes[site.module]
-            if site.rewritten and outcomes and (reason := outcomes.pop(0)) and not site.shape:
+            reason = outcomes.pop(0) if site.rewritten and outcomes else None
+            if reason and (not site.shape or (isinstance(reason, Short) and not site.condition)):
                 self.sites[number] = dataclasses.replace(site, rewritten=False, reason=reason)
 
     def unwatched(self, graph: Callable[..., Any]) -> Callable[..., Any]:

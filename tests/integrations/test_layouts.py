@@ -74,7 +74,8 @@ def test_the_text_of_each_call_is_protected_whatever_its_length(name, monkeypatc
 
 def test_the_manual_covers_every_class():
     table, page = documented()
-    folder = diffusers.models.transformers
+    from diffusers.models import transformers as folder
+
     classes = {name for name, x in vars(folder).items() if inspect.isclass(x) and issubclass(x, diffusers.ModelMixin)}
     tested = {name.split()[0] for name in CASES}
     assert all(name in classes or hasattr(diffusers, name) for name in EXCEPTIONS)

@@ -43,3 +43,9 @@ def test_state_dicts_and_pickled_layers(name):
     fresh.load_state_dict(torch.load(FOLDER / f"{name}_state.pt"))
     for layer in (fresh, torch.load(FOLDER / f"{name}_layer.pt", weights_only=False)):
         assert_close(store.run_layer(name, layer, RESULTS["inputs"]), RESULTS[f"{name}_layer"], 1e-4)
+
+
+def test_a_pickled_graph_module():
+    tensors = torch.randn(3, 1, 1, 512, 8)
+    graph = torch.load(FOLDER / "graph_module.pt", weights_only=False)
+    assert torch.equal(graph(*tensors), sc.attention(*tensors, preset="sla", keep=0.5, min_tokens=0))

@@ -23,6 +23,8 @@ from reference import clustered, error
 from torch import nn
 
 import sparse_compile as sc
+from sparse_compile.kernels.runtime import forward
+from sparse_compile.kernels.spec.reasons import Short
 from sparse_compile.reports import state
 from sparse_compile.reports.frames import Frames
 from sparse_compile.reports.trial import Trial
@@ -387,3 +389,9 @@ def test_of_the_large_parameters_only_those_that_are_written_are_copied(look, mo
     result = look(model, min_tokens=0)(torch.randn(1, 1, 64, 8))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert {6, 7} <= copied and 5 not in copied and (look is not sc.compare or result.runs[0].error < 1e-5)
+
+
+def test_explain_gives_the_reason_of_an_op_that_found_its_call_short(monkeypatch):
+    monkeypatch.setattr(forward, "why_short_alone", lambda *_: Short("alone"))  # as only a GPU's may
+    (site,) = sc.explain(Attend(), min_tokens=0)(*clustered(1, 1, 256, 16)).sites
+    assert (site.rewritten, site.reason) == (False, "short: alone")
