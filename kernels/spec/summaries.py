@@ -66,9 +66,9 @@ def summary_stride(columns: int) -> int:
 
 
 def slope_tiles(keys: int) -> int:
-    """Returns how many runs the slope is fitted to. A sample that would be most of them takes them all."""
+    """Returns how many runs the slope is fitted to. A sample that would be half of them or more takes them all."""
     tiles = cdiv(keys, SLOPE_TILE)
-    return tiles if tiles < 2 * SLOPE_TILES else SLOPE_TILES
+    return tiles if tiles <= 2 * SLOPE_TILES else SLOPE_TILES
 
 
 def slope_factor(scale: float, keys: int, fitted: Tensor | None) -> Tensor | float:
