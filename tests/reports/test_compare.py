@@ -16,6 +16,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
+from flash_ops import sage
 from models import skip_inductor
 from passes.test_paths import PATHS, Layer, hooked
 from PIL import Image
@@ -227,13 +228,8 @@ def test_explain_finds_a_compiled_part_and_warns_of_a_glob_that_names_nothing():
     assert site.module == "inner"
 
 
-@torch.library.custom_op("sageattention_escaped::attn", mutates_args=())
-def sage(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    return v.clone()
-
-
 def test_explain_names_another_librarys_op_outside_every_graph():
-    (site,) = sc.explain(Outer(torch.compiler.disable(lambda *x: sage(*x))))(*clustered(1, 1, 256, 16)).sites
+    (site,) = sc.explain(Outer(torch.compiler.disable(lambda q, k, v: sage(v))))(*clustered(1, 1, 256, 16)).sites
     assert "SageAttention" in site.reason
 
 
