@@ -1,7 +1,4 @@
-"""The attention kernels on given patterns, beside dense SDPA, FlexAttention and any further peers.
-
-With DISABLE_MMA_V3=1 in the environment, Triton kernels use the matrix instruction that GeForce cards have.
-"""
+"""The attention kernels on given patterns, beside dense SDPA, FlexAttention and any further peers."""
 
 import argparse
 import functools
@@ -17,9 +14,9 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 import sparse_compile as sc
+from benchmarks import cards
 from benchmarks.timing import dense_cudnn, milliseconds, print_machine
 from benchmarks.workloads import WORKLOADS, Rivals, Workload, workload
-from sparse_compile.kernels.primitives import card
 from sparse_compile.kernels.runtime import dispatch
 from sparse_compile.kernels.spec.tables import format_table
 
@@ -104,10 +101,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--patterns", nargs="+", choices=["local", "random"], default=["local", "random"])
     parser.add_argument("--peers", nargs="+", default=[], help="Python files that give more rivals, as vendors.py does")
-    parser.add_argument("--as-geforce", action="store_true", help="give the portable kernel a GeForce's settings")
+    cards.add_option(parser)
     arguments = parser.parse_args()
-    if arguments.as_geforce:
-        card.current = lambda: card.GEFORCE
+    cards.run_as(arguments.as_card)
     sources: list[Any] = [ours, flex, *map(load_peers, arguments.peers)]
     torch._functorch.config.donated_buffer = False  # one graph's backward runs many times
     print_machine()

@@ -12,10 +12,9 @@ import transformers
 from torch import Tensor
 
 import sparse_compile as sc
-from benchmarks.inputs import DINOV2, PHOTOGRAPHS, photograph
+from benchmarks.inputs import DINOV2, PHOTOGRAPHS, SMOLLM2, photograph
 from benchmarks.timing import chosen_cases, print_machine
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TIMED = "cpu_break_even"  # the name of our attention function in transformers
 
 

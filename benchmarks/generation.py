@@ -23,6 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import sparse_compile as sc
+from benchmarks import cards
 from benchmarks.timing import print_machine, synchronize
 from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.runtime.observers import Detail, Log
@@ -197,7 +198,9 @@ def main(command: Sequence[str] | None = None) -> None:
     parser.add_argument("--psnr", type=float, nargs="+", default=[], help="also print the costs at these qualities")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--results", type=pathlib.Path, default="generation.json", help="the plot goes beside it")
+    cards.add_option(parser)
     arguments = parser.parse_args(command)
+    cards.run_as(arguments.as_card)
     if arguments.pipeline and not arguments.prompts:
         parser.error("--pipeline needs --prompts")
     if taken := arguments.options.keys() & {"keep", "preset", "target_error", "dense_steps"}:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 PHOTOGRAPHS = ("astronaut", "coffee", "chelsea", "rocket")  # in scikit-image's data; all CC0 or public domain
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DINOV2 = "facebook/dinov2-small"
 
 

@@ -47,7 +47,7 @@ def load(name: Name) -> Backend:
         from .planning.portable import PLANNER
 
         takes = portable.forward.supports
-        return Backend(name, portable.forward.forward, portable.backward.backward, PLANNER, takes, takes)
+        return Backend(name, portable.attend, portable.backward.backward, PLANNER, takes, takes)
     from .attention.reference import blocks
     from .planning import reference
 

@@ -34,7 +34,7 @@ def attention(
         min_tokens: Shorter attention stays dense. By default, what would not gain stays dense.
         preset: "auto", or a published method: "sla", "h3", "vsa" or "veda".
         protect: Token spans [(start, end), ...] that stay exact.
-        precision: "int8" multiplies queries and keys in 8 bits.
+        precision: "int8" asks for 8 bits, and "native" for 16. A target takes 8 by itself where they are faster.
         **options: The rest are in docs/api.md.
 
     Example:

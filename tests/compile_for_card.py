@@ -1,8 +1,10 @@
 """Compiles kernels for a card that is not here, and prints a line of JSON for each.
 
 python tests/compile_for_card.py 86 portable default:128 padded:64
+python tests/compile_for_card.py gfx1100 portable default:128
 
 A line has the kernel's shared memory and its spills, in bytes, and counts its shuffles and its `mma.sync` by kind.
+`loops` counts the machine instructions of each loop that multiplies matrices, of which LDL and STL are spills.
 `--lower-only` stops where Triton hands over to LLVM, when the shared memory is known and a third of the time is spent.
 """
 
@@ -17,10 +19,12 @@ import tempfile
 
 import torch
 import triton
+from triton.backends.amd import compiler as amd
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler as nvidia
 
 from sparse_compile.kernels.methods import method_of, parse
+from sparse_compile.kernels.primitives import card
 from sparse_compile.kernels.runtime import backward, dispatch, first_call, forward
 from sparse_compile.kernels.spec.masks import Mask
 from sparse_compile.kernels.spec.request import Hints, Request
@@ -39,6 +43,8 @@ class AbsentCard:
         return 0
 
     def get_current_target(self):
+        if isinstance(self.capability, str):
+            return GPUTarget("hip", self.capability, 64 if self.capability.startswith("gfx9") else 32)
         return GPUTarget("cuda", self.capability, 32)
 
 
@@ -96,6 +102,8 @@ def fp32(dim):
 # Between them, every option of every kernel is both on and off.
 CASES = {
     "default": attend,
+    "8_bits": lambda dim: attend(dim, precision="int8"),
+    "native": lambda dim: attend(dim, precision="native"),
     "gridded": lambda dim: attend(dim, grid_hint=(4, 16, 16), reuses=True),
     "training": lambda dim: attend(dim, trains=True),
     "padded": lambda dim: attend(
@@ -115,13 +123,27 @@ CASES = {
 }
 
 
+def loops_of(file):
+    """A loop is the instructions from a label to a branch back to it."""
+    text = subprocess.run([triton.knobs.nvidia.nvdisasm.path, "-c", file], capture_output=True, text=True).stdout
+    names, labels, loops = [], {}, []
+    for label, name, target in re.findall(r"(?m)^(\.L\w+):|^\s+/\*\w+\*/\s+(?:@\S+ )?(\w+)(?:.*`\((\.L\w+))?", text):
+        labels[label] = len(names)
+        names += [name] if name else []
+        if name == "BRA" and target and target in labels:
+            loops.append(collections.Counter(names[labels[target] :]))
+    # Code that lies after the kernel's end jumps back too.
+    return [loop for loop in loops if "EXIT" not in loop and any(name.endswith("MMA") for name in loop)]
+
+
 def described(kernel, folder):
     found = {"name": kernel.name, "shared": kernel.metadata.shared, "fuses": kernel.metadata.enable_fp_fusion}
-    if cubin := kernel.asm["cubin"]:
+    if cubin := kernel.asm.get("cubin"):
         (file := pathlib.Path(folder, "kernel.cubin")).write_bytes(cubin)
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file], text=True)
         products = re.findall(r"(m\d+n8k\d+)\.row\.col\.(?:satfinite\.)?(\w+)\.(\w+)", kernel.asm["ptx"])
         found["spilled"] = int(re.search(r"STACK:(\d+)", usage)[1])
+        found["loops"] = loops_of(file) if "forward" in kernel.name else []
         found["shuffles"] = kernel.asm["ptx"].count("shfl.sync")
         found["products"] = collections.Counter(f"{shape} {inputs} to {sums}" for shape, sums, inputs in products)
     return found
@@ -134,12 +156,13 @@ def stop_before_llvm(cache):
 
     triton.knobs.cache.dir = cache  # no real launch must find these
     nvidia.llvm.optimize_module = lambda *_, **__: None
+    amd.HIPBackend.make_amdgcn, amd.HIPBackend.make_hsaco = name_only, lambda *_: b""
     nvidia.CUDABackend.make_ptx, nvidia.CUDABackend.make_cubin = name_only, lambda *_: b""
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("capability", type=int)
+    parser.add_argument("capability", type=lambda text: text if text.startswith("gfx") else int(text))
     parser.add_argument("backend", choices=["portable", "hopper"])
     parser.add_argument("cases", nargs="+", help=f"NAME:HEAD_SIZE, with a name from {', '.join(CASES)}")
     parser.add_argument("--lower-only", action="store_true")
@@ -148,7 +171,9 @@ if __name__ == "__main__":
     capability, backend, cases = arguments.capability, arguments.backend, arguments.cases
     if arguments.lower_only:
         stop_before_llvm(cache.name)
+    torch.version.hip = "any" if isinstance(capability, str) else None
     triton.runtime.driver.set_active(AbsentCard(capability))
+    card.current = lambda: card.AMD if isinstance(capability, str) else card.CARDS.get(capability, card.GEFORCE)
     with dispatch.only(backend):
         compilers = first_call.warm_up(lambda: [CASES[name](int(dim)) for name, dim in (x.split(":") for x in cases)])
     kernels = [compile() for compile in compilers if re.search(arguments.only, compile.func.__self__.__name__)]

@@ -12,6 +12,7 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
+from sparse_compile.kernels.primitives import card
 from sparse_compile.kernels.runtime import context, dispatch, replay
 from sparse_compile.kernels.runtime.observers import Log, Observer
 from sparse_compile.kernels.spec import reasons
@@ -68,6 +69,14 @@ def fast_path(request):
 def device(request):
     """Each device, with the path left to the library."""
     return request.param
+
+
+@pytest.fixture(params=[86, 89], ids=["int8+int8", "int8+fp8"])
+def geforce(request, monkeypatch):
+    """Has the portable kernels take this machine for each kind of GeForce, down to its matrix instruction."""
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
+    monkeypatch.setattr(card, "current", lambda: card.CARDS[request.param])
+    return card.current()
 
 
 class Unseen(Observer):

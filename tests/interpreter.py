@@ -3,6 +3,8 @@
 import dataclasses
 import os
 
+import torch
+
 
 def install():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
@@ -22,6 +24,16 @@ def install():
         return splat(kind, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
     interpreter_builder.create_splat = splat_truths
+
+    # Its rounding to FP8 loses the carry into the exponent, so that 15.9 becomes 8.
+    convert = interpreter_builder.create_fp_to_fp
+
+    def convert_rightly(x, kind, rounding):
+        if kind.scalar != tl.float8e4nv:
+            return convert(x, kind, rounding)
+        return TensorHandle(torch.tensor(x.data).to(torch.float8_e4m3fn).view(torch.uint8).numpy(), kind.scalar)
+
+    interpreter_builder.create_fp_to_fp = convert_rightly
 
     # Every call between jit functions patches the whole language again, which takes most of a kernel's time.
     # Once for each module in each launch is enough.

@@ -14,6 +14,10 @@ from ..spec.masks import Mask
 
 LOG2E = tl.constexpr(1.4426950408889634)
 NO_MAXIMUM = tl.constexpr(-1e30)  # finite, so that a row with no key yet never computes inf - inf
+# Around this number fp32 counts in ones, so an integer sum that starts from its bits is a float with no conversion.
+ZERO, ZERO_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
+FP32_PRODUCTS = tl.constexpr("ieee" if torch.version.hip else "tf32x3")  # AMD's compiler lacks the second
+ROW_PARTS = tl.constexpr(1 if torch.version.hip else 4)  # on NVIDIA's cards, four threads share a row of a product
 
 
 class Strided(NamedTuple):
@@ -179,7 +183,7 @@ def apply_mask(s, mask, b, h, rows, columns, seqlen_q, seqlen_k, scale, visible=
 def dot(a, b, acc=None):
     """`tl.dot`, which by itself would cut fp32 operands to TF32's ten bits."""
     if a.dtype == tl.float32:
-        return tl.dot(a, b, acc, input_precision="tf32x3")
+        return tl.dot(a, b, acc, input_precision=FP32_PRODUCTS)
     else:
         return tl.dot(a, b, acc)
 
@@ -225,8 +229,11 @@ def add_biases(s, scale_log2, biases):
 
 @triton.jit
 def thread_sums(x):
-    """(rows, 4): the parts of a product's row sums that need no exchange between threads."""
-    return tl.sum(tl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 1), 2)
+    """(rows, ROW_PARTS): the parts of a product's row sums that need no exchange between threads."""
+    if ROW_PARTS == 1:
+        return tl.sum(x, 1)[:, None]
+    else:
+        return tl.sum(tl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 1), 2)
 
 
 @triton.jit

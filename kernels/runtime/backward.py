@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..methods import method_of
 from ..spec.pattern import for_heads, slots_of, to_slots
-from ..spec.precision import PRECISIONS
+from ..spec.precision import NATIVE, PRECISIONS
 from ..spec.request import Plan, Request
 from ..spec.settings import Settings
 from ..spec.shapes import outermost_first
@@ -24,7 +24,7 @@ def backward(
         raise RuntimeError(f"precision={settings.precision!r} is for inference and has no gradient: train without it")
     if not q.numel() or not k.numel():
         return [torch.zeros_like(x) for x in (q, k, v)]
-    request, method = dispatch.completed(request), method_of(settings)
+    request, method = dispatch.completed(dispatch.in_precision(request, NATIVE)), method_of(settings)
     was_dense = saved is not None and (is_short(request) or _sdpa_ran(settings, lse))
     if saved is not None and not was_dense and fp32.is_rounded(request):
         return fp32.gradients(request, [out, d_out, lse, d_lse], lambda half, *xs: backward(half, blocks, saved, *xs))

@@ -48,7 +48,8 @@ def key_heads_at_once(request: Request) -> int:
         return 1  # a batched product on the CPU rounds differently, and a head must not depend on its neighbours
     blocks = group * cdiv(seqlen_q, settings.block_size[0]) * cdiv(seqlen_k, settings.block_size[1])
     queries, keys = group * seqlen_q * dim * q.element_size(), seqlen_k * (dim + value_dim) * q.element_size()
-    quantized = keys if PRECISIONS[settings.precision].quantizes else 0
+    # In 8 bits there are copies of q, k and v, and of the summaries: at most one for every two keys, in each head.
+    quantized = (queries + keys + group * keys // 2) // 2 if PRECISIONS[settings.precision].quantizes else 0
     # `fp32.py` makes copies, and holds a few matrices of logits for its sampled rows.
     rounded = 2 * (queries + keys) + 16 * group * PROBES * seqlen_k if q.dtype == torch.float32 and q.is_cuda else 0
     # 3: the pattern and its lists

@@ -14,8 +14,10 @@ from .. import backends
 from ..backends import Backend, Name
 from ..methods import method_of
 from ..planning import Planner
+from ..primitives import card
 from ..spec.checks import SelfTestError
-from ..spec.precision import NATIVE
+from ..spec.pattern import WIDE_BLOCKS
+from ..spec.precision import INT8, NATIVE, PRECISIONS, Precision
 from ..spec.problem import Problem
 from ..spec.reasons import DenseFallback, KernelsFailed
 from ..spec.request import Plan, Request
@@ -42,6 +44,7 @@ class _Job(Generic[T]):
     run: Callable[[Backend], T]
     needs_kernels: bool = False  # whether dense attention takes over in place of the plain backend
     takes_fp32: bool = False  # whether `takes` decides that. Otherwise fp32 is left to the plain backend
+    in_16_bits: Callable[[], tuple[Name, T]] | None = None  # for a job in 8 bits: comes before the plain backend
 
 
 @contextlib.contextmanager
@@ -63,7 +66,21 @@ def needs_kernels(request: Request) -> bool:
     return method_of(settings).stands_for_dense and not settings.with_lse and fastest(request.q) != "plain"
 
 
+def card_for(x: Tensor) -> card.Card:
+    """Returns the card as the portable kernels see it, if they are what attends to `x`."""
+    dtype = torch.float16 if x.dtype == torch.float32 else x.dtype
+    return card.current() if fastest(x, dtype) == "portable" else card.NO_CARD
+
+
 def forward(problem: Problem, out: Tensor, lse: Tensor, needs_kernels: bool = False) -> Name:
+    """It leaves the precision that ran in the problem."""
+
+    def in_16_bits() -> tuple[Name, None]:
+        problem.precision = NATIVE
+        return forward(problem, out, lse, needs_kernels), None
+
+    if problem.precision is INT8:
+        problem.precision = card_for(problem.q).eight_bits
     job = _Job(
         ("forward", *_variant(problem)),
         lambda backend: backend.takes_forward(problem),
@@ -71,6 +88,7 @@ def forward(problem: Problem, out: Tensor, lse: Tensor, needs_kernels: bool = Fa
         lambda backend: backend.forward(problem, out, lse),
         needs_kernels,
         takes_fp32=True,
+        in_16_bits=in_16_bits if problem.precision.quantizes else None,
     )
     return _first_that_works(problem.q, job)[0]
 
@@ -87,6 +105,8 @@ def backward(problem: Problem, out: Tensor, d_out: Tensor, lse: Tensor, d_lse: T
 
 
 def plan(request: Request) -> Plan:
+    if request.settings.precision == INT8.name:
+        request = in_precision(request, card_for(request.q).eight_bits)
     method, q, settings = method_of(request.settings), request.q, request.settings
     variant = (method.name, q.dtype, q.shape[3], request.v.shape[3], settings.block_size)
     stages = (request.target is None, request.carries, settings.precision, request.softcap is None)
@@ -96,7 +116,12 @@ def plan(request: Request) -> Plan:
         lambda planner: method.self_test(planner, request),
         lambda planner: method.plan(request, planner),
         needs_kernels(request),
+        (lambda: plan(in_precision(request, NATIVE))) if PRECISIONS[settings.precision].quantizes else None,
     )
+
+
+def in_precision(request: Request, precision: Precision) -> Request:
+    return dataclasses.replace(request, settings=dataclasses.replace(request.settings, precision=precision.name))
 
 
 def completed(request: Request) -> Request:
@@ -104,7 +129,15 @@ def completed(request: Request) -> Request:
     settings, target = method_of(request.settings).for_inputs(request), None
     if settings.target_error is not None:
         target = request.q.new_full((1,), settings.target_error * request.hints.strictness, dtype=torch.float32)
-    return dataclasses.replace(request, settings=settings, target=target)
+    request = dataclasses.replace(request, settings=settings, target=target)
+    return in_precision(request, INT8) if _defaults_to_8_bits(request) else request
+
+
+def _defaults_to_8_bits(request: Request) -> bool:
+    """Only where probes measure the rounding, which they do for the output alone. Training needs the log-sum-exp."""
+    settings = request.settings
+    is_measured = request.target is not None and request.k.shape[2] > WIDE_BLOCKS[1] and not settings.with_lse
+    return settings.precision is None and is_measured and card_for(request.q).speed_up > 1
 
 
 def solve(request: Request, out: Tensor, lse: Tensor) -> tuple[Plan, Name]:
@@ -114,7 +147,7 @@ def solve(request: Request, out: Tensor, lse: Tensor) -> tuple[Plan, Name]:
         forward(dataclasses.replace(made.problem, precision=NATIVE, active=made.native), out, lse, is_optional)
         made.problem.active = ~made.native
     path = forward(made.problem, out, lse, is_optional)
-    return made.finish(out, lse) if made.finish else made, path
+    return made.finish(out, lse)._replace(native=made.native) if made.finish else made, path
 
 
 def add_summary_gradients(
@@ -162,13 +195,15 @@ def _planned(
     test: Callable[[Planner], None],
     run: Callable[[Planner], T],
     needs_kernels: bool = False,
+    in_16_bits: Callable[[], T] | None = None,
 ) -> T:
     def planner(backend: Backend) -> Planner:
         assert backend.planner is not None
         return backend.planner
 
     job = _Job(variant, lambda b: b.planner is not None, lambda b: test(planner(b)), lambda b: run(planner(b)))
-    return _first_that_works(x, dataclasses.replace(job, needs_kernels=needs_kernels))[1]
+    job.needs_kernels, job.in_16_bits = needs_kernels, (lambda: ("portable", in_16_bits())) if in_16_bits else None
+    return _first_that_works(x, job)[1]
 
 
 def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
@@ -181,6 +216,8 @@ def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
     for name in names:
         if verdicts.get((x.device, name, job.variant)):
             continue
+        if name == "plain" and job.in_16_bits and len(names) > 1:
+            return _without_8_bits(x.device, job, errors)
         if name == "plain" and job.needs_kernels:
             _report(x.device, job.variant, errors)
             raise DenseFallback(KernelsFailed(verdicts.get((x.device, names[-2], job.variant))))
@@ -199,6 +236,17 @@ def _first_that_works(x: Tensor, job: _Job[T]) -> tuple[Name, T]:
     raise AssertionError("the plain backend takes every job")
 
 
+def _without_8_bits(device: torch.device, job: _Job[T], errors: dict[Name, Exception]) -> tuple[Name, T]:
+    assert job.in_16_bits is not None
+    try:
+        result = job.in_16_bits()
+    except DenseFallback:
+        _report(device, job.variant, errors)
+        raise
+    _report(device, job.variant, errors, "in 8 bits on {}, so 16 bits take over")
+    return result
+
+
 def _test_once(x: Tensor, backend: Backend, job: _Job[T]) -> None:
     key = (x.device, backend.name, job.variant)
     if backend.name == "plain":  # the others are tested against it
@@ -214,11 +262,16 @@ def _test_once(x: Tensor, backend: Backend, job: _Job[T]) -> None:
         verdicts[key] = None
 
 
-def _report(device: torch.device, variant: Hashable, errors: dict[Name, Exception]) -> None:
+def _report(
+    device: torch.device,
+    variant: Hashable,
+    errors: dict[Name, Exception],
+    outcome: str = "on {}, so a slower way takes over",
+) -> None:
     for name, error in errors.items():
         known = any(found and key[:2] == (device, name) for key, found in verdicts.items())
         verdicts[device, name, variant] = reason = f"{type(error).__name__}: {str(error)[-400:]}"
         tape.spoil()
         if not known:
-            message = f"sparse_attn: the {name} kernels failed on {device}, so a slower way takes over. {reason}"
+            message = f"sparse_attn: the {name} kernels failed {outcome.format(device)}. {reason}"
             warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -7,7 +7,7 @@ from ..attention.reference.blocks import mark_index
 from ..backends import Backend, load
 from ..planning import Planner
 from ..planning.reference import PLANNER as REFERENCE
-from ..spec.checks import assert_near
+from ..spec.checks import assert_near, tolerance_in
 from ..spec.masks import Mask
 from ..spec.pattern import FULL, NARROW, PARTIAL, SKIP, SUMMARY, cdiv
 from ..spec.planning import Sloped
@@ -21,7 +21,8 @@ SOFTCAP = 2.0  # low enough to bend these logits
 def check_forward(backend: Backend, like: Problem) -> None:
     with torch.device("cpu"):
         problem = _problem(like)
-        assert_near(_solve(backend, problem.to(like.q.device)), _solve(load("plain"), problem))
+        got, want = _solve(backend, problem.to(like.q.device)), _solve(load("plain"), problem)
+        assert_near(got, want, tolerance_in(like.precision))
 
 
 def check_backward(backend: Backend, like: Problem) -> None:

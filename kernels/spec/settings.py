@@ -7,10 +7,10 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-from .precision import PRECISIONS
+from .precision import NATIVE, SPELLINGS
 from .reasons import Reason, restored
 
-FORMAT = 2  # of the stored text. Exported graphs hold it, so a change of its keys or their meaning needs a migration
+FORMAT = 3  # of the stored text. Exported graphs hold it, so a change of its keys or their meaning needs a migration
 MAX_TOKENS = 2**21
 MAX_HEAD_SIZE = 256
 
@@ -83,7 +83,14 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     return {"format": 2, "options": options, "marks": marks}
 
 
-_MIGRATIONS = {1: _from_format_1}
+def _from_format_2(stored: dict[str, Any]) -> dict[str, Any]:
+    """Up to format 2, a target with no `precision` ran in 16 bits on every card."""
+    options = stored["options"]
+    pinned = {"precision": NATIVE.name} if "target_error" in options else {}
+    return stored | {"format": 3, "options": pinned | options}
+
+
+_MIGRATIONS = {1: _from_format_1, 2: _from_format_2}
 
 
 def checked(key: str, value: Any) -> Any:
@@ -160,7 +167,7 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "keep": _SHARE,
     "min_tokens": _COUNT,
     "block_size": (_is_block_size, "(query, key), each 64 or 128, or (128, 32)"),
-    "precision": (lambda value: value in tuple(PRECISIONS), " or ".join(map(repr, PRECISIONS))),
+    "precision": (lambda value: value in SPELLINGS, " or ".join(map(repr, SPELLINGS))),
     "protect": _SPANS,
     "references": _SPANS,
     "ref_keep": _SHARE,

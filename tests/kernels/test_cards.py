@@ -10,7 +10,8 @@ import sys
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[2]
-KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+AMD = ("gfx1100", "gfx1201", "gfx942")
+KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99} | dict.fromkeys(AMD, 64)
 
 
 def compiled(capability, backend, cases):
@@ -36,8 +37,9 @@ def names(kernels):
 def test_every_kernel_fits_a_geforce():
     sources = ROOT / "kernels"
     text = "".join(path.read_text() for path in sources.rglob("*.py") if "hopper" not in path.parts)
-    cases = ["default:128", "gridded:128", "biased:128", "causal_training:128", "presets:128", "--lower-only"]
-    assert names(compiled(86, "portable", cases)) == set(re.findall(r"def (sparse_attn_\w+)", text))
+    cases = ["training:128", "gridded:128", "biased:128", "causal_training:128", "presets:128", "--lower-only"]
+    unused = {"sparse_attn_quantize"}  # where both products are in 8 bits
+    assert names(compiled(86, "portable", cases)) == set(re.findall(r"def (sparse_attn_\w+)", text)) - unused
 
 
 # 86, 89 and 120 have one matrix instruction and the least shared memory, so each takes a head size, with the fp32 mask
@@ -48,24 +50,41 @@ def test_every_kernel_fits_a_geforce():
         (89, ["padded:64", "biased:64", "biased_training:64", "--lower-only"]),
         (120, ["cross:256", "biased:256", "biased_training:256", "--lower-only"]),
         (89, ["modified:128", "fp32:128", "fp32:256", "--lower-only", "--only=forward|backward|summari"]),
-        (80, ["presets:64"]),
-        (90, ["rules:256", "--lower-only"]),
+        (80, ["presets:64", "--lower-only"]),
+        (90, ["rules:256", "int8:128", "--lower-only"]),
         pytest.param(100, ["biased_training:128", "--lower-only"], marks=pytest.mark.slow),
     ],
     ids=str,
 )
 def test_the_other_cards(capability, cases):
-    assert "sparse_attn_forward" in names(compiled(capability, "portable", cases))
+    assert any("forward" in name for name in names(compiled(capability, "portable", cases)))
 
 
-@pytest.mark.parametrize(("capability", "other"), [(86, "bf16:128"), (89, "default:128"), (120, "bf16:64")])
-def test_a_geforce_gets_the_fast_products_and_spills_little(capability, other):
-    int8, *others = compiled(capability, "portable", ["int8:128", other, "--only=forward"])
-    products = int8["products"]
-    assert products.keys() == {"m16n8k32 s8 to s32", "m16n8k16 f16 to f16"}
-    assert products["m16n8k16 f16 to f16"] == 2 * products["m16n8k32 s8 to s32"]
-    assert int8["spilled"] <= 128
-    assert max(kernel["spilled"] for kernel in others) <= 400  # outside the loops over keys
+def spills(loop):
+    return loop.get("LDL", 0) + loop.get("STL", 0)
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 120])
+def test_8_bits_get_the_fastest_products_and_stay_in_registers(capability):
+    (kernel,) = compiled(capability, "portable", ["8_bits:128", "--only=forward_8bit"])
+    second = "m16n8k32 e4m3 to f16" if capability >= 89 else "m16n8k32 s8 to s32"
+    assert kernel["products"].keys() == {
+        "m16n8k32 s8 to s32",
+        second,
+        "m16n8k16 bf16 to f32",
+    }  # the last is the slope's
+    assert 2 * (kernel["shared"] + 1024) <= 100 * 1024, "two programs must fit a GeForce's SM"
+    masked, full, summaries = kernel["loops"][:3]
+    assert spills(full) == 0 and spills(masked) + spills(summaries) <= 8
+    # The weights pass neither through shared memory nor between threads. The shuffles are for the maxima and the sums.
+    assert "STS" not in full and full["SHFL"] == 16
+    assert full["IMMA"] + full.get("QMMA", 0) == 128 and sum(full.values()) < 1100
+
+
+@pytest.mark.parametrize("capability", [89, 100])
+def test_16_bits_stay_in_registers(capability):
+    kernel, _redo = compiled(capability, "portable", ["native:128", "--only=forward"])
+    assert len(kernel["loops"]) >= 3 and not any(map(spills, kernel["loops"]))
 
 
 def test_ordering_keeps_its_sums_in_a_few_threads():

@@ -1,5 +1,12 @@
 """Triton attention kernels for every card."""
 
-from . import backward, forward
+from torch import Tensor
 
-__all__ = ["backward", "forward"]
+from ...spec.problem import Problem
+from . import backward, forward, forward_8bit
+
+__all__ = ["attend", "backward", "forward", "forward_8bit"]
+
+
+def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    (forward if problem.precision.values is None else forward_8bit).forward(problem, out, lse)

@@ -12,6 +12,9 @@ from ...primitives.launch import Kernel
 from ...primitives.tiles import (
     LOG2E,
     NO_MAXIMUM,
+    ROW_PARTS,
+    ZERO,
+    ZERO_BITS,
     add_biases,
     address,
     apply_mask,
@@ -49,13 +52,10 @@ from ..lists import (
     tile_scales,
     tiles_of,
 )
-from ..quantize import Prepared, prepare, value_units
+from ..quantize import Prepared, prepare
 
 REDO_ROWS = tl.constexpr(32)  # rows of the pattern that one program checks
-THREE_PROGRAMS = 65536 // (3 * 128) // 8 * 8  # the registers of a thread, with so many of four warps on an SM
 BUSY_WARPS = 8  # on an SM: two for each scheduler, so that one's softmax overlaps the other's products
-# Around this number fp32 counts in ones, so an integer sum that starts from its bits is a float with no conversion.
-ZERO, ZERO_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 
 
 class Keys(NamedTuple):
@@ -82,24 +82,18 @@ def _int8_mma(queries, k, RAISED: tl.constexpr):
 
 
 @triton.jit
-def _add_values(accs, alpha, p, v, b, h, columns, valid, VALUE_DIM: tl.constexpr, FP16_SUMS: tl.constexpr):
+def _add_values(accs, alpha, p, v, b, h, columns, valid, VALUE_DIM: tl.constexpr):
     PANEL: tl.constexpr = accs[0].shape[1]
     added = ()
     for j in tl.static_range(len(accs)):
         values = load_rows(v, b, h, columns, valid, j * PANEL + tl.arange(0, PANEL), VALUE_DIM, len(accs) * PANEL)
-        if FP16_SUMS:  # of one tile only, so their rounding does not grow with the row
-            of_tile = tl.dot(p.to(tl.float16), values, out_dtype=tl.float16)
-            panel = tl.fma(accs[j], alpha[:, None], of_tile.to(tl.float32))
-        else:
-            panel = dot(p.to(values.dtype), values, accs[j] * alpha[:, None])
+        panel = dot(p.to(values.dtype), values, accs[j] * alpha[:, None])
         added += (panel,)  # type: ignore[assignment]
     return added
 
 
 @triton.jit
-def _add_slope(
-    acc, q, slope, b, h, key_head, tokens, factor, channels, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr
-):
+def add_slope(acc, q, slope, b, h, key_head, tokens, factor, channels, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr):
     """acc + factor * q @ slope, a few rows at a time: they must fit beside a kernel's tiles in shared memory."""
     STEP: tl.constexpr = 32
     product = tl.zeros_like(acc)
@@ -113,7 +107,7 @@ def _add_slope(
 
 @triton.jit
 def _attend(
-    tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, cap, heads, group,
+    tile, b, h, q, q_order, keys, summaries, slope, int8, mask, lists, results, scale, cap, heads, group,
     seqlen_q, seqlen_k, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
     VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr,
     TILE_K: tl.constexpr, FROZEN: tl.constexpr,
@@ -142,7 +136,7 @@ def _attend(
     for kind in tl.static_range(PARTIAL, (FULL if summaries is None else SUMMARY) + 1):
         first, end = tiles_of(loop, kind)
         source = summaries if kind == SUMMARY else keys
-        kept_max, kept_sum, sums = row_max, row_sum, tl.zeros([TILE_Q, 4], tl.float32)
+        kept_max, kept_sum, sums = row_max, row_sum, tl.zeros([TILE_Q, ROW_PARTS], tl.float32)
         upcoming = tile_blocks(loop, first, kind, BLOCK_K, TILE_K)
         for i in range(first, end):
             # Read a tile ahead, the list takes no stage from the pipeline of keys and values.
@@ -173,7 +167,7 @@ def _attend(
                 alpha, sums = tl.full([TILE_Q], 1, tl.float32), sums + thread_sums(p)
             else:
                 p, alpha, row_max, row_sum = online_softmax(s, row_max, row_sum, scale_log2)
-            accs = _add_values(accs, alpha, p, source.v, b, key_head, columns, valid, VALUE_DIM, ranges is not None)
+            accs = _add_values(accs, alpha, p, source.v, b, key_head, columns, valid, VALUE_DIM)
         if FROZEN and kind != PARTIAL:
             row_sum += tl.sum(sums, 1)
 
@@ -185,10 +179,8 @@ def _attend(
     )
     for j in tl.static_range(len(accs)):
         channels, result = j * PANEL + tl.arange(0, PANEL), accs[j] * tl.where(row_sum == 0, 0, 1 / row_sum)[:, None]
-        if ranges is not None:
-            result *= value_units(ranges, (b * heads + h) // group, channels, VALUE_DIM_PADDED)
         if slope is not None:
-            result = _add_slope(result, q, slope, b, h, key_head, tokens, share[:, None], channels, HEAD_DIM, VALUE_DIM)
+            result = add_slope(result, q, slope, b, h, key_head, tokens, share[:, None], channels, HEAD_DIM, VALUE_DIM)
         store_rows(results.out, b, h, tokens, tokens >= 0, channels, VALUE_DIM, result)
     tl.store(
         address(results.lse, b, h, tokens), (row_max + tl.log2(row_sum)) / LOG2E + offset * scale, mask=tokens >= 0
@@ -200,7 +192,7 @@ def _attend(
 @Kernel
 @triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k", "rows_to_check"])
 def sparse_attn_forward(
-    q, q_order, keys, summaries, slope, int8, ranges, mask, lists, active, results, scale, cap, heads, group,
+    q, q_order, keys, summaries, slope, int8, mask, lists, active, results, scale, cap, heads, group,
     seqlen_q, seqlen_k, rows_to_check, HEAD_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr,
     VALUE_DIM_PADDED: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_K: tl.constexpr, TILE_Q: tl.constexpr,
     TILE_K: tl.constexpr, FROZEN: tl.constexpr,
@@ -209,7 +201,7 @@ def sparse_attn_forward(
         tile, b, h = place(tl.cdiv(seqlen_q, TILE_Q), heads)
         if active is None or tl.load(active + b * heads + h) != 0:
             _attend(
-                tile, b, h, q, q_order, keys, summaries, slope, int8, ranges, mask, lists, results, scale, cap, heads,
+                tile, b, h, q, q_order, keys, summaries, slope, int8, mask, lists, results, scale, cap, heads,
                 group, seqlen_q, seqlen_k, HEAD_DIM, VALUE_DIM, HEAD_DIM_PADDED, VALUE_DIM_PADDED, BLOCK_Q, BLOCK_K,
                 TILE_Q, TILE_K, FROZEN,
             )  # fmt: skip
@@ -221,7 +213,7 @@ def sparse_attn_forward(
                 if tl.load(redo_flag(lists, row)) != 0:
                     _attend(
                         row % tl.cdiv(seqlen_q, BLOCK_Q), head // heads, head % heads, q, q_order, keys, summaries,
-                        slope, int8, ranges, mask, lists, results, scale, cap, heads, group, seqlen_q, seqlen_k,
+                        slope, int8, mask, lists, results, scale, cap, heads, group, seqlen_q, seqlen_k,
                         HEAD_DIM, VALUE_DIM, HEAD_DIM_PADDED, VALUE_DIM_PADDED, BLOCK_Q, BLOCK_K, BLOCK_Q, TILE_K,
                         False,
                     )  # fmt: skip
@@ -245,26 +237,25 @@ def supports(problem: Problem) -> bool:
 
 def launch_settings(problem: Problem, prepared: Prepared, redo: bool) -> dict[str, Any]:
     """Every card gives a thread 255 registers, which set the tiles. Its shared memory sets the stages."""
-    width, mask, fp16_sums = max(problem.head_sizes), problem.mask, prepared.ranges is not None
+    width, mask = max(problem.head_sizes), problem.mask
     if problem.q.element_size() > 2:
         rows = 16 if width > 128 else 32
         return {"TILE_Q": rows, "TILE_K": rows, "FROZEN": False, "num_warps": rows // 16, "num_stages": 1}
     pair_bytes = mask.values.element_size() if mask.values is not None and mask.values.shape[2] > 1 else 0
     # A warp reads every key from shared memory, so it holds 32 rows unless something else needs the registers.
-    rows = 16 if width > 128 or fp16_sums or pair_bytes or mask.labels is not None or redo else 32
-    tile_q = 64 if width > 128 or fp16_sums else problem.block_size[0]
+    rows = 16 if width > 128 or pair_bytes or mask.labels is not None or redo else card.current().warp_rows
+    tile_q = 64 if width > 128 else problem.block_size[0]
     tile_k = 32 if rows * width >= 32 * 128 or pair_bytes else 64
     warps, key_bytes = tile_q // rows, prepared.k.element_size() * width
     held, stage = tile_q * key_bytes, tile_k * (key_bytes + 2 * width + tile_q * pair_bytes)
     has_room = (held + 2 * stage + 1024) * max(1, BUSY_WARPS // warps) <= card.current().shared_memory
     frozen = width <= 128 and prepared.v.dtype != torch.float16 and not redo
     stages = 1 if redo else 3 if has_room else 2  # Triton keeps one stage fewer than this
-    settings = {"TILE_Q": tile_q, "TILE_K": tile_k, "FROZEN": frozen, "num_warps": warps, "num_stages": stages}
-    return settings | {"maxnreg": THREE_PROGRAMS} if fp16_sums and width <= 128 else settings
+    return {"TILE_Q": tile_q, "TILE_K": tile_k, "FROZEN": frozen, "num_warps": warps, "num_stages": stages}
 
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    prepared, lists = prepare(problem, card.current().prefers_fp16_sums), build_lists(problem.blocks, problem=problem)
+    prepared, lists = prepare(problem), build_lists(problem.blocks, problem=problem)
     if launch(problem, prepared, lists, out, lse):
         launch(problem, prepared, lists, out, lse, redo=True)
 
@@ -275,7 +266,7 @@ def launch(problem: Problem, prepared: Prepared, lists: Lists, out: Tensor, lse:
     programs = batch * heads * cdiv(problem.query_slots, settings["TILE_Q"])
     sparse_attn_forward[cdiv(programs, REDO_ROWS.value) if redo else programs](
         strided(problem.q), strided(problem.q_order), *key_arguments(prepared), strided(problem.slope), prepared.int8,
-        prepared.ranges, mask_arguments(problem.mask), lists, None if redo else problem.active,
+        mask_arguments(problem.mask), lists, None if redo else problem.active,
         result_arguments(problem, out, lse), problem.scale, problem.product_cap, heads, problem.group,
         problem.query_slots, problem.k.shape[2], programs if redo else None, *problem.head_sizes, *problem.block_size,
         **settings,

@@ -13,9 +13,10 @@ from ...primitives.reference import exp_, weighted_values
 from ...private import cpu_flash_attention
 from ...spec.modifiers import cap_derivative, capped
 from ...spec.pattern import FULL, NARROW, PARTIAL, SUMMARY, cdiv, to_tokens
+from ...spec.precision import Values
 from ...spec.problem import Problem
 from ...spec.summaries import cluster_count, clusters_of, summary_stride
-from .quantize import round_keys, round_queries
+from .quantize import round_keys, round_queries, round_values, weighted_in_8_bits
 
 LOGITS_AT_ONCE = 2**19  # about a core's cache
 FUSED_LOGITS_AT_ONCE = 2**22  # these are never stored, so only the gathered keys count
@@ -31,6 +32,7 @@ class _Rows(NamedTuple):
     v: Tensor
     logits: Tensor  # or only what to add to them: see `_row_groups`
     kept: int  # keys ahead of the summary keys
+    value_means: Tensor | None  # (rows, 1, dim), taken off values in 8 bits
 
     def keys(self, part: slice) -> "_Rows":
         return self._replace(k=self.k[:, part], v=self.v[:, part], logits=self.logits[..., part])
@@ -63,10 +65,12 @@ def _row_groups(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_R
     k, (summary_k, summary_v) = problem.k, (problem.summaries or (None, None))[:2]
     q = _as_blocks(q, block_q).flatten(0, 2)
     keys, values = _table(k, summary_k, block_k), _table(problem.v, summary_v, block_k)
-    rounded_q, centre = q, None
+    rounded_q, centre, value_means = q, None, None
     if problem.precision.quantizes:
         keys, centre = round_keys(problem, keys)
-        rounded_q = round_queries(q)
+        rounded_q = round_queries(problem, q)
+    if problem.precision.values:
+        values, value_means = round_values(problem, values, problem.precision.values)
     per_head = keys.shape[2]
     keys, values = keys.flatten(0, 2), values.flatten(0, 2)
 
@@ -114,10 +118,13 @@ def _row_groups(problem: Problem, q: Tensor, fused: bool = False) -> Iterator[_R
             logits[..., width * block_k :] += (biases.to(logits.dtype) * math.log(2)).where(stands_in, -torch.inf)[
                 :, None
             ]
-        yield _Rows(rows, entries, q[rows], k, v, logits, width * block_k)
+        means = None if value_means is None else value_means[head // problem.group, None]
+        yield _Rows(rows, entries, q[rows], k, v, logits, width * block_k, means)
 
 
-def _softmax(part: _Rows) -> tuple[Tensor, Tensor]:
+def _softmax(part: _Rows, values: Values | None) -> tuple[Tensor, Tensor]:
+    if values and part.value_means is not None:
+        return weighted_in_8_bits(part.logits, part.v, part.value_means, values)
     return weighted_values(part.logits, part.v)
 
 
@@ -149,7 +156,8 @@ def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     results = [x.new_empty(problem.blocks.shape[:3].numel(), problem.block_size[0], x.shape[3]) for x in targets]
     mask, is_plain = problem.mask, q.is_cpu and not problem.precision.quantizes and q.shape[3] == out.shape[3]
     fused = is_plain and not mask.depends_on_query and mask.floor is None and problem.softcap is None
-    softmax = functools.partial(_fused_softmax, scale=problem.scale) if fused else _softmax
+    unfused = functools.partial(_softmax, values=problem.precision.values)
+    softmax = functools.partial(_fused_softmax, scale=problem.scale) if fused else unfused
     for part in _row_groups(problem, q, fused):
         for result, rows in zip(
             results, _with_summaries(problem, part, softmax) if problem.summaries else softmax(part)

@@ -7,12 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...attention.operands import load_queries, round_operands
+from ...attention.portable.tile_8bit import TILE_K, add_tile, head_of, no_sums, output_panel, recipe_of, tile_scores
 from ...attention.quantize import prepare
+from ...primitives import card
 from ...primitives.launch import Kernel
 from ...primitives.sample import spread_out
 from ...primitives.tiles import (
     LOG2E,
     NO_MAXIMUM,
+    ROW_PARTS,
     address,
     apply_mask,
     capped,
@@ -103,7 +107,7 @@ def sparse_attn_exact_rows(
         scale_log2, acc, norms = (
             row_sum + scale * LOG2E,
             tl.zeros([ROWS, VALUE_DIM_PADDED], tl.float32),
-            tl.zeros([ROWS, 4], tl.float32),
+            tl.zeros([ROWS, ROW_PARTS], tl.float32),
         )
         records, tiles = head * (probes.count + capacity) + entries, tl.cdiv(seqlen_k, KEYS)
         if block_sums is not None:
@@ -141,6 +145,38 @@ def sparse_attn_exact_rows(
         tl.store(parts.softmaxes + 3 * records + 2, tl.sum(norms, 1), mask=slots >= 0)
 
 
+@Kernel
+@triton.jit(do_not_specialize=["heads", "group", "seqlen_q", "seqlen_k", "shards"])
+def sparse_attn_rounded_rows(
+    queries, keys, channels, mask, probes, parts, recipe, scale, heads, group, seqlen_q, seqlen_k, shards,
+    HEAD_DIM_PADDED: tl.constexpr, VALUE_DIM_PADDED: tl.constexpr, BLOCK_K: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    """The probes with both products in 8 bits, by the forward kernel's own steps."""
+    job, b, h = place(probes.count // ROWS * shards, heads)
+    shard, entries = job // (probes.count // ROWS), job % (probes.count // ROWS) * ROWS + tl.arange(0, ROWS)
+    head, blocks, tiles = b * heads + h, tl.cdiv(seqlen_k, BLOCK_K), tl.cdiv(seqlen_k, TILE_K)
+    rows = tl.maximum(probe_slots(probes, b, h, entries, seqlen_q), 0)
+    rounded_q, q_scales = load_queries(queries, head * seqlen_q + rows, HEAD_DIM_PADDED)
+    table = head_of(keys, head // group * blocks, BLOCK_K, HEAD_DIM_PADDED, VALUE_DIM_PADDED)
+    sums, scale_log2 = no_sums(ROWS, VALUE_DIM_PADDED, recipe), tl.full([ROWS], LOG2E, tl.float32) * scale
+    for tile in range(shard * tiles // shards, (shard + 1) * tiles // shards):
+        first = tl.cast(tile * TILE_K, tl.int32)
+        starts = (first, tl.minimum(first + BLOCK_K, (blocks - 1) * BLOCK_K)) if BLOCK_K < TILE_K else (first,)
+        s, columns = (
+            tile_scores(rounded_q, table, starts, BLOCK_K) * q_scales[:, None],
+            first + tl.arange(0, TILE_K),
+        )
+        s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], seqlen_q, seqlen_k, scale)
+        sums = add_tile(sums, s, scale_log2, table, starts, recipe)
+    records = (head * probes.count + entries) * shards + shard
+    for i in tl.static_range(len(sums.accs)):
+        dims, out = output_panel(sums, i, channels, head // group, recipe)
+        tl.store(parts.outputs + records[:, None] * VALUE_DIM_PADDED + dims[None, :], out * sums.row_sum[:, None])
+    tl.store(parts.softmaxes + 3 * records, sums.row_sum)
+    tl.store(parts.softmaxes + 3 * records + 1, sums.level)
+    tl.store(parts.softmaxes + 3 * records + 2, 0.0)
+
+
 @triton.jit
 def merged(parts, record, shards, HEAD_DIM_PADDED: tl.constexpr):
     """One row's output, its base-2 log-sum-exp, and its mean of the value norms. With no key: zeros and +inf."""
@@ -170,12 +206,12 @@ def new_block_sums(problem: Problem, probes: Probes) -> BlockSums:
 
 
 def launch_settings(problem: Problem, keys: int | None) -> dict[str, int]:
-    """`keys` is the tile's width, where the blocks decide it. The stages are what a GeForce's memory holds."""
+    """`keys` is the tile's width, where the blocks decide it. A GeForce's memory sets the stages, or AMD's."""
     width = max(problem.head_sizes)
     rows = 32 if width > 128 else 64
     size = width * (keys := keys or rows)
     stages = 3 if size <= (64 if problem.mask.depends_on_query else 128) * 64 else 2 if size <= 128 * 64 else 1
-    return {"ROWS": rows, "KEYS": keys, "num_stages": stages}
+    return {"ROWS": rows, "KEYS": keys, "num_stages": max(1, stages - (card.current() is card.AMD))}
 
 
 def attend_rows(
@@ -186,7 +222,7 @@ def attend_rows(
     block_sums: BlockSums | None = None,
     rounded: bool = False,
 ) -> Parts:
-    """`rounded` multiplies queries by keys in the problem's own precision, to see what that costs."""
+    """`rounded` multiplies in the problem's own precision, to see what that costs."""
     (batch, heads, seqlen_q, _), seqlen_k, sizes, block = (
         problem.q.shape,
         problem.k.shape[2],
@@ -196,6 +232,15 @@ def attend_rows(
     capacity, shards = 0 if exact_rows is None else exact_rows.shape[2], planning.row_shards(seqlen_k)
     count = probes.count.value + capacity
     parts = Parts(*(problem.q.new_empty(batch * heads * count, shards, x, dtype=torch.float32) for x in (sizes[3], 3)))
+    if rounded and problem.precision.values:
+        queries, keys, _, channels = round_operands(problem)
+        rows = 32 if max(sizes) > 128 else 64
+        sparse_attn_rounded_rows[batch * heads * count // rows * shards](
+            queries, keys, channels, mask_arguments(problem.mask), probes, parts, recipe_of(problem.precision.values),
+            problem.scale, heads, problem.group, seqlen_q, seqlen_k, shards, *sizes[2:], block, rows,
+            num_warps=rows // 16, num_stages=2,
+        )  # fmt: skip
+        return parts
     k, int8 = ((prepared := prepare(problem)).k, prepared.int8) if rounded else (problem.k, None)
     settings = launch_settings(problem, min(block, planning.RECORD) if block_sums or rounded else None)
     sparse_attn_exact_rows[batch * heads * cdiv(count, settings["ROWS"]) * shards](

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...attention.reference.quantize import round_keys, round_queries
+from ...attention.reference.quantize import round_keys, round_queries, round_values, round_weights
 from ...primitives.reference import exp_, spread_out, widened
 from ...spec.modifiers import capped
 from ...spec.planning import PROBES, Aim
@@ -28,17 +28,15 @@ def probe_slots(problem: Problem, aim: Aim, b: int, h: int, phase: int) -> Tenso
 
 
 def attend_rows(problem: Problem, b: int, h: int, slots: Tensor, rounded: bool = False) -> Rows:
-    """`rounded` multiplies queries by keys in the problem's own precision, to see what that costs."""
+    """`rounded` multiplies in the problem's own precision, to see what that costs."""
     key_head, order, seqlen_k = h // problem.group, problem.q_order, problem.k.shape[2]
     tokens = slots if order is None else order.expand(*problem.k.shape[:2], -1)[b, key_head, slots].long()
     queries, k = widened(problem.q[b, h, tokens]), problem.k
+    v, values = widened(problem.v[b, key_head]), problem.precision.values if rounded else None
     if rounded:
-        block = problem.block_size[1]
-        k = round_keys(problem, F.pad(widened(k), (0, 0, 0, -seqlen_k % block)).unflatten(2, (-1, block)))[0].flatten(
-            2, 3
-        )
+        k = round_keys(problem, _as_table(problem, k))[0].flatten(2, 3)
     logits = F.linear(
-        (round_queries(queries) if rounded else queries) * problem.scale, widened(k[b, key_head, :seqlen_k])
+        (round_queries(problem, queries) if rounded else queries) * problem.scale, widened(k[b, key_head, :seqlen_k])
     )
     logits, columns = capped(logits, problem.softcap), torch.arange(seqlen_k, device=slots.device)
     logits = problem.mask.restrict(logits, slots.new_full((), b), slots.new_full((), h), slots[:, None], columns)
@@ -46,4 +44,13 @@ def attend_rows(problem: Problem, b: int, h: int, slots: Tensor, rounded: bool =
     weights = exp_((logits - row_max).to(queries.dtype))
     row_sum = weights.sum(1, keepdim=True)
     weights /= row_sum.clamp(min=1)
-    return Rows(tokens, queries, weights, weights @ widened(problem.v[b, key_head]), (row_max + row_sum.log())[:, 0])
+    if values:
+        table, means = round_values(problem, _as_table(problem, problem.v), values)
+        out = round_weights(weights, values) @ table[b, key_head].flatten(0, 1)[:seqlen_k]
+        out += means[b * problem.k.shape[1] + key_head] * (row_sum > 0)
+    return Rows(tokens, queries, weights, out if values else weights @ v, (row_max + row_sum.log())[:, 0])
+
+
+def _as_table(problem: Problem, x: Tensor) -> Tensor:
+    block = problem.block_size[1]
+    return F.pad(widened(x), (0, 0, 0, -x.shape[2] % block)).unflatten(2, (-1, block))
