@@ -12,6 +12,7 @@ from .planning import Planner
 from .spec.problem import Problem
 
 Name = Literal["hopper", "portable", "plain"]
+AMD_FAMILIES = ("gfx11", "gfx12", "gfx942", "gfx95")  # RDNA 3 and 4, and CDNA 3 and 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +30,11 @@ class Backend:
 @functools.cache
 def available(device: torch.device, dtype: torch.dtype) -> tuple[Name, ...]:
     """The backends for these inputs, fastest first."""
-    if device.type != "cuda" or torch.version.hip or dtype not in (torch.bfloat16, torch.float16):
+    if device.type != "cuda" or dtype not in (torch.bfloat16, torch.float16):
         return ("plain",)
+    if torch.version.hip:
+        has_matrix_cores = torch.cuda.get_device_properties(device).gcnArchName.startswith(AMD_FAMILIES)
+        return ("portable", "plain") if has_matrix_cores else ("plain",)
     major = torch.cuda.get_device_capability(device)[0]
     return ("hopper", "portable", "plain") if major == 9 else ("portable", "plain") if major >= 8 else ("plain",)
 

@@ -120,7 +120,9 @@ def _no_fast_kernel(device: torch.device, settings: Settings) -> Reason | None:
     if device.type != "cuda" or not method_of(settings).stands_for_dense:
         return None
     if available(device, torch.float16) == ("plain",):
-        return reasons.NoKernel("the GPU kernels need an NVIDIA card of compute capability 8.0 or later")
+        return reasons.NoKernel(
+            "the GPU kernels need an NVIDIA card of compute capability 8.0 or later, or AMD's RDNA 3 or CDNA 3 or later"
+        )
     return _why_no_triton()
 
 

@@ -87,6 +87,22 @@ def test_16_bits_stay_in_registers(capability):
     assert len(kernel["loops"]) >= 3 and not any(map(spills, kernel["loops"]))
 
 
+@pytest.mark.parametrize(
+    ("card", "cases"),
+    [
+        ("gfx1100", ["default:128", "--lower-only"]),
+        ("gfx1201", ["training:64", "--lower-only"]),
+        ("gfx942", ["default:64", "--lower-only"]),
+        *(pytest.param(card, ["gridded:128", "training:128", "presets:128"], marks=pytest.mark.slow) for card in AMD),
+    ],
+    ids=str,
+)
+def test_amd(card, cases):
+    assert {"sparse_attn_directions", "sparse_attn_probe", "sparse_attn_forward"} <= names(
+        compiled(card, "portable", cases)
+    )
+
+
 def test_ordering_keeps_its_sums_in_a_few_threads():
     """With a bad layout this kernel is still right, but takes 3 to 20 times as long."""
     (kernel,) = compiled(90, "portable", ["default:64", "--only=split_windows"])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...primitives.launch import Kernel
 from ...primitives.sample import scatter
-from ...primitives.tiles import finite, flagged, load_rows, place, scratch_dtype, strided
+from ...primitives.tiles import dot, finite, flagged, load_rows, place, scratch_dtype, strided
 from ...spec import planning
 from ...spec.pattern import cdiv, padded
 from ...spec.planning import Description
@@ -35,7 +35,7 @@ def _times(tables, count, mean_weight, w, scratch, TILE: tl.constexpr):
             moment = tl.load(table + dims[:, None] * HEAD_DIM_PADDED + inner[None, :])
             moment += mean_weight * tl.load(means + dims)[:, None] * tl.load(means + inner)[None, :]
             part = tl.load(scratch + inner[:, None] * COLUMNS + columns[None, :])
-            product = tl.dot(moment, part, product, input_precision="tf32x3")  # weak directions drown in plain tf32
+            product = dot(moment, part, product)  # weak directions drown in plain tf32
     return product / count
 
 
@@ -55,6 +55,12 @@ def _orthonormaliser(gram, DIRECTIONS: tl.constexpr):
     return t
 
 
+@triton.jit
+def _either(is_first, first, second):
+    """`tl.where` for pointers into two tensors, on which Triton 3.6's compiler for AMD fails."""
+    return tl.multiple_of(tl.where(is_first, first.to(tl.int64), second.to(tl.int64)).to(first.dtype), 16)
+
+
 @Kernel
 @triton.jit(do_not_specialize=["group"])
 def sparse_attn_directions(statistics, scratch, bases, offsets, variances, group, HEAD_DIM_PADDED: tl.constexpr,
@@ -67,7 +73,7 @@ def sparse_attn_directions(statistics, scratch, bases, offsets, variances, group
         table_of(statistics.queries, head * group, HEAD_DIM_PADDED),
         table_of(statistics.keys, head, HEAD_DIM_PADDED),
     )
-    own, other = tl.where(of_queries, queries, keys), tl.where(of_queries, keys, queries)
+    own, other = _either(of_queries, queries, keys), _either(of_queries, keys, queries)
     # Softmax ignores the mean key but not the mean query, so only keys are centred as the other side.
     others, mean_weight = tl.where(of_queries, 1, tl.minimum(group, MEMBERS)), tl.where(of_queries, 0.0, 1.0)
     dims, columns = tl.arange(0, HEAD_DIM_PADDED)[:, None], tl.arange(0, COLUMNS)[None, :]
@@ -79,7 +85,7 @@ def sparse_attn_directions(statistics, scratch, bases, offsets, variances, group
         a = _times(own, 1, 0.0, w, scratch, TILE)
         a /= tl.max(tl.abs(a), 0)[None, :] + 1e-30
         w = _times(other, others, mean_weight, a, scratch, TILE)
-        w = tl.dot(w, _orthonormaliser(tl.dot(a.T, w, input_precision="tf32x3"), DIRECTIONS), input_precision="tf32x3")
+        w = dot(w, _orthonormaliser(dot(a.T, w), DIRECTIONS))
     if variances is not None:
         tl.store(variances + program, tl.sum(w * _times(own, 1, 0.0, w, scratch, TILE)))
     w = w.to(bases.dtype.element_ty)
