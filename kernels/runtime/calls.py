@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ..spec.layout import Layout
+from ..spec.precision import NATIVE
 from ..spec.reasons import Reason, Short
 from ..spec.tables import format_seconds, format_table
 from .timing import Work
@@ -33,6 +34,8 @@ class Call:
     estimated_error: float = 0.0  # the mean over heads of the relative L2 error on sampled rows
     reason: Reason | None = None  # why the call was dense
     path: str | None = None  # "hopper", "portable" or "plain"
+    precision: str | None = None  # "native", or the 8-bit recipe of the heads that `head_bits` says ran in it
+    head_bits: Tensor | None = dataclasses.field(default=None, repr=False)  # 8 or 16
     head_density: Tensor | None = dataclasses.field(default=None, repr=False)
     head_estimated_error: Tensor | None = dataclasses.field(default=None, repr=False)
     head_error: Tensor | None = dataclasses.field(default=None, repr=False)  # against dense, with `verify`
@@ -182,10 +185,10 @@ def table(calls: Sequence[Call]) -> str:
     """Returns one row for each layer, with means over its sparse calls."""
     if not calls:
         return ""
-    rows = [["layer", "calls", "sparse", "density", "estimated error", "true error", "dense because"]]
+    rows = [["layer", "calls", "sparse", "density", "estimated error", "true error", "8 bits", "dense because"]]
     for module, own in by_layer(calls).items():
         counts, why = (str(len(own)), str(sum(call.sparse for call in own))), _first_few([x for x, _ in reasons(own)])
-        rows.append([module or "(top level)", *counts, *_means(_measured(own)), why])
+        rows.append([module or "(top level)", *counts, *_means(_measured(own)), _in_8_bits(own), why])
     header, *body = zip(*(column for column in zip(*rows) if any(column[1:])))
     return format_table(header, body)
 
@@ -228,6 +231,14 @@ def _means(calls: Sequence[Call]) -> tuple[str, str, str]:
 
     density, estimated = mean((call.density for call in calls), 3), mean((call.estimated_error for call in calls), 4)
     return density, estimated, mean((call.error for call in calls), 4)
+
+
+def _in_8_bits(calls: Iterable[Call]) -> str:
+    """Reads as "int8+fp8 in 92% of heads", and is empty where no call tried them."""
+    if not (rounded := [call for call in calls if call.precision not in (None, NATIVE.name)]):
+        return ""
+    shares = [float((call.head_bits == 8).float().mean()) for call in rounded if call.head_bits is not None]
+    return f"{rounded[0].precision}" + (f" in {statistics.fmean(shares):.0%} of heads" if shares else "")
 
 
 def _first_few(found: list[str]) -> str:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..spec.pattern import FULL, PARTIAL, SKIP
+from ..spec.precision import NATIVE
 from ..spec.problem import Problem
 from ..spec.reasons import Reason
 from ..spec.request import Plan, Request
@@ -108,6 +109,7 @@ class Figures(NamedTuple):
     exact_pairs: Any
     visible_pairs: Any
     kept_map: Any  # with `verify`
+    stays_native: Any  # where probes chose each head's precision
 
 
 class Recorder:
@@ -115,12 +117,15 @@ class Recorder:
 
     def __init__(self, call: Call, details: dict[Observer, Detail]) -> None:
         self.call, self.details, self.detail, self.path = call, details, max(details.values()), ""
+        self.precision = NATIVE
 
     def figures(self, plan: Plan, path: str) -> dict[str, Tensor]:
         """Returns the fields of one chunk's `Figures`."""
-        self.path, problem = path, plan.problem
+        self.path, self.precision, problem = path, plan.problem.precision, plan.problem
         count = _count_blocks if problem.mask.depends_on_query and self.detail < Detail.HEADS else measure.count_pairs
         found = dict(zip(Figures._fields, count(problem)))
+        if plan.native is not None:
+            found["stays_native"] = plan.native
         if self.detail == Detail.TRUTH:
             size: Any = [min(MAP_SIZE, length) for length in problem.blocks.shape[2:]]
             found["kept_map"] = F.adaptive_avg_pool2d(_is_exact(problem.blocks).float(), size)
@@ -137,10 +142,14 @@ class Recorder:
         )
         density = (exact.sum() / visible.sum()).nan_to_num(1)
         figures = torch.stack([density, error.mean().double(), _visited(request, visible)])
-        call = dataclasses.replace(self.call, path=self.path, layout=context.current().layout_of(request))
+        layout = context.current().layout_of(request)
+        call = dataclasses.replace(self.call, path=self.path, precision=self.precision.name, layout=layout)
         if self.detail >= Detail.HEADS:
             read: Any = dict(zip(("density", "estimated_error", "visited"), figures.tolist()))
             read |= {"head_density": (exact / visible).nan_to_num(1).float().cpu(), "head_estimated_error": error.cpu()}
+            read["head_bits"] = bits = torch.full(exact.shape[:2], self.precision.score_bits, device="cpu")
+            if found.stays_native is not None:
+                bits.masked_fill_(found.stays_native.cpu(), NATIVE.score_bits)
             call = dataclasses.replace(call, measured=True, **read)
         if self.detail == Detail.TRUTH:
             true_error = measure.by_chunk(functools.partial(measure.true_error, dense), request, out).cpu()

@@ -61,7 +61,7 @@ def attend(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: Attend) 
 def conclude(request: Request, plan: Plan, out: Tensor, lse: Tensor) -> Tensors:
     """Ends one chunk of a call, and returns what `attend` needs of it."""
     is_new = request.carried is None or method_of(request.settings).carries_by_branch
-    found = {**(plan.carried._asdict() if is_new and plan.carried else {}), "shares": plan.shares}
+    found = {**(plan.carried._asdict() if is_new and plan.carried else {}), "shares": _costs(plan)}
     if plan.errors is not None and request.target is not None:
         found["stale"] = stale = ~(plan.errors.amax(2) <= request.target * SLACK)
         if request.is_trusted:
@@ -70,11 +70,19 @@ def conclude(request: Request, plan: Plan, out: Tensor, lse: Tensor) -> Tensors:
     return {name: x for name, x in found.items() if x is not None}
 
 
+def _costs(plan: Plan) -> Tensor | None:
+    """Returns a new plan's shares of the blocks as shares of SDPA's time, which is less for a head in 8 bits."""
+    if plan.shares is None or plan.native is None or plan.problem.precision.values is None:
+        return plan.shares
+    return plan.shares.where(plan.native[..., None], plan.shares / dispatch.card_for(plan.problem.q).speed_up)
+
+
 def as_computed(request: Request, plan: Plan, found: Tensors) -> Plan:
     """Returns the plan for a record, with every block of the heads that `conclude` computed densely."""
     if request.is_trusted and "stale" in found:
         blocks = plan.problem.blocks
         plan.problem.blocks = blocks.masked_fill(found["stale"][..., None, None] & (blocks == SUMMARY), FULL)
+        return plan if plan.native is None else plan._replace(native=plan.native | found["stale"])
     return plan
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from sparse_compile.functional import attention
 from sparse_compile.kernels import private
 from sparse_compile.kernels.runtime.records import record
-from sparse_compile.kernels.spec.checks import TOLERANCE
+from sparse_compile.kernels.spec.checks import tolerance_in
+from sparse_compile.kernels.spec.precision import PRECISIONS
 from sparse_compile.kernels.spec.tables import format_table
 from sparse_compile.patterns import block_sparse_attention
 from sparse_compile.reports.trial import Trial
@@ -26,23 +27,23 @@ def benchmark(device: str, dtype: torch.dtype) -> tuple[str, bool]:
     q, k, v = torch.randn(3, 1, heads, tokens, dim, generator=generator).to(device, dtype)
     draws = torch.rand(1, heads, tokens // BLOCK, tokens // BLOCK, generator=generator)
     index = draws.topk(round(KEEP * tokens / BLOCK)).indices.int().to(device)
-    trial, rows, errors = Trial(None, (q, k, v), {}), [], []
+    trial, rows, is_right = Trial(None, (q, k, v), {}), [], True
 
     F.scaled_dot_product_attention(q, k, v)
     dense = trial.median_seconds(F.scaled_dot_product_attention)
-    rows.append(["dense SDPA", "", f"{1e3 * dense:.2f}", "1.00x", ""])
+    rows.append(["dense SDPA", "", f"{1e3 * dense:.2f}", "1.00x", "", ""])
     for name, call, is_listed in _cases(index):
         with record() as log:
             out = call(q, k, v)
-        seconds, error = trial.median_seconds(call), ""
+        seconds, error, precision = trial.median_seconds(call), "", log.calls[0].precision
         if is_listed:
-            errors.append(_kernel_error(out, q, k, v, index))
-            error = f"{errors[-1]:.1e}"
+            found = _kernel_error(out, q, k, v, index)
+            error, is_right = f"{found:.1e}", is_right and found <= tolerance_in(PRECISIONS[precision])
         path = log.calls[0].path or f"dense: {log.calls[0].reason}"
-        rows.append([name, path, f"{1e3 * seconds:.2f}", f"{dense / seconds:.2f}x", error])
+        rows.append([name, path, f"{1e3 * seconds:.2f}", f"{dense / seconds:.2f}x", error, precision or ""])
     title = f"{tokens:,} tokens x {heads} heads x {dim} in {dtype} on {trial.device_name()}, random inputs"
-    table = format_table(["call", "path", "ms", "speed-up", "kernel error"], rows)
-    return f"{title}\n{table}", all(error <= TOLERANCE for error in errors)
+    table = format_table(["call", "path", "ms", "speed-up", "kernel error", "precision"], rows)
+    return f"{title}\n{table}", is_right
 
 
 def _cases(index: Tensor) -> Iterator[tuple[str, Callable[..., Tensor], bool]]:

@@ -105,7 +105,7 @@ class Forward:
         arguments, name, entered = call.read(), self._name(call.options), self.entered
         attention, self.entered = arguments.attention, None
         layout = self._layout(attention, call.options)
-        settings = self.settings if arguments.allows_int8 else dataclasses.replace(self.settings, precision=None)
+        settings = self.settings if arguments.allows_int8 else dataclasses.replace(self.settings, precision="native")
         with context.updated(layout=layout), _outside_recorded_allocations():
             if not self._why_unwanted(attention, call.options) and attention.query.device.type in TIMED_DEVICES:
                 self.sampling.dense_speed = dense_speed(call, dense)

@@ -44,7 +44,7 @@ TOOLTIPS = {
     "with an SLA LoRA. veda: a model for Veda, here without its trained predictor.",
     "keep": "A fixed share of the blocks to compute, in place of target_error. 0 leaves it to the preset, or to what "
     "the trained layers' publishers use.",
-    "int8": "Multiply queries and keys in 8 bits. It adds a little error.",
+    "int8": "Use 8 bits with keep or a preset too, where nothing measures their error. A target has them by itself.",
     "dense_steps": "How many of the schedule's first steps stay dense. -1 is none with a target_error, which is "
     "stricter there, and otherwise one. A sampler that goes on from another does not start counting again.",
     "dense_last_steps": "How many of the schedule's last steps stay dense.",
