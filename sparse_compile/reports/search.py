@@ -31,8 +31,11 @@ class Result(NamedTuple):
     work: float  # the share of attention's that was done
 
 
-def search(run: Callable[[Setting], Result], aim: float, steps: int = 0, tries_int8: bool = False) -> Result:
-    """Returns the fastest result that meets `aim`, or else the closest. With no `steps`, none is made dense."""
+def search(run: Callable[[Setting], Result], aim: float, steps: int = 0, precision: str | None = None) -> Result:
+    """Returns the fastest result that meets `aim`, or else the closest. With no `steps`, none is made dense.
+
+    `precision` is the one to try against the default.
+    """
     results: list[Result] = []
 
     def refine(like: Setting, until: int) -> None:
@@ -43,7 +46,8 @@ def search(run: Callable[[Setting], Result], aim: float, steps: int = 0, tries_i
                 return
             results.append(run(like._replace(target=target)))
 
-    challengers = [_in_int8] * tries_int8 + [lambda best: _with_dense_steps(best, steps)] * (steps > 1)
+    challengers = [lambda best: _in_precision(best, precision)] * bool(precision)
+    challengers += [lambda best: _with_dense_steps(best, steps)] * (steps > 1)
     refine(Setting(FIRST_TARGET), until=MOST_RUNS - len(challengers) - 1)
     for challenger in challengers:
         if (best := _fastest(results, aim)) and len(results) < MOST_RUNS and (setting := challenger(best)):
@@ -83,9 +87,10 @@ def _next_target(results: list[Result], aim: float) -> float | None:
     return None if any(x.setting.target == target for x in results) else target
 
 
-def _in_int8(best: Result) -> Setting:
-    """The target is a little lower, to leave room for the rounding."""
-    return best.setting._replace(target=_rounded(0.95 * best.setting.target), precision="int8")
+def _in_precision(best: Result, precision: str | None) -> Setting | None:
+    """8 bits get a target that is a little lower, to leave room for the rounding."""
+    target = best.setting.target * (0.95 if precision == "int8" else 1)
+    return best.setting._replace(target=_rounded(target), precision=precision)
 
 
 def _with_dense_steps(best: Result, steps: int) -> Setting | None:

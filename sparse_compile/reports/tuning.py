@@ -11,7 +11,7 @@ import torch
 from sparse_compile.idle import NothingRewrittenWarning
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import method_of, parse
-from sparse_compile.kernels.runtime import context
+from sparse_compile.kernels.runtime import context, dispatch
 from sparse_compile.kernels.runtime.calls import reasons
 from sparse_compile.kernels.runtime.observers import Detail, Log
 from sparse_compile.kernels.spec.reasons import Baseline
@@ -73,6 +73,7 @@ class _Tuning:
     def __init__(self, subject: Pipeline | Model, goal: float, fixed: dict[str, Any], progress: Progress) -> None:
         self.subject, self.goal, self.fixed, self.progress = subject, goal, fixed, progress
         self.runs: dict[Setting, Run] = {}
+        self.has_target = "target_error" in method_of(parse({"preset": fixed.get("preset")})).own_options
         with context.updated(override=subject.second_kernel()):
             ours = self._run("every block", fixed | self._no_dense_steps())
         progress.advance()
@@ -102,9 +103,8 @@ class _Tuning:
             return self._dense_profile(f"{why}, so this profile leaves attention dense. Ask for less")
         aim = min(wanted + self.margin, (wanted + self.floor) / 2)
         steps = 0 if "dense_steps" in self.fixed else self.steps
-        best = search(
-            self._try, aim, steps, "precision" not in self.fixed and _may_gain_from_int8(self.subject.trial.gpu)
-        )
+        other = None if "precision" in self.fixed else _other_precision(self.subject.trial.gpu, self.has_target)
+        best = search(self._try, aim, steps, other)
         if best.quality < wanted:
             why = f"No setting met the goal: the closest had {self._text(best.quality)}"
             return self._dense_profile(f"{why}, so this profile leaves attention dense. Ask for less")
@@ -134,9 +134,8 @@ class _Tuning:
         return Run(label, seconds, log, output=output)
 
     def _options(self, setting: Setting) -> dict[str, Any]:
-        has_target = "target_error" in method_of(parse({"preset": self.fixed.get("preset")})).own_options
         keep = min(1.0, float(f"{KEEP_TIMES_TARGET / setting.target:.3g}"))
-        chosen: dict[str, Any] = {"target_error": setting.target} if has_target else {"keep": keep}
+        chosen: dict[str, Any] = {"target_error": setting.target} if self.has_target else {"keep": keep}
         chosen |= dict.fromkeys(self._no_dense_steps(), setting.dense_steps)
         return chosen | ({"precision": setting.precision} if setting.precision else {}) | self.fixed
 
@@ -191,6 +190,7 @@ def _fixed_options(model: Any, given: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"tune chooses {taken[0]!r} itself. To try a value of your own, use compare")
     merged, _ = with_profile(given, is_pipeline(model))
     chosen = [*TARGETS, *({"dense_steps", "precision"} - set(given))]
+    chosen += ["exclude"] * ("exclude" not in given and merged.get("exclude") == ALL_DENSE["exclude"])
     fixed = {key: x for key, x in merged.items() if key not in chosen}
     if models_of(model):
         with enabled(model, fixed):
@@ -199,9 +199,13 @@ def _fixed_options(model: Any, given: dict[str, Any]) -> dict[str, Any]:
     return fixed
 
 
-def _may_gain_from_int8(gpu: torch.device | None) -> bool:
-    """On Hopper the softmax is the limit, and the CPU only imitates the rounding."""
-    return gpu is not None and torch.cuda.get_device_capability(gpu)[0] != 9
+def _other_precision(gpu: torch.device | None, has_target: bool) -> str | None:
+    """Names the one that is not the default. On Hopper the softmax is the limit, and the CPU only imitates 8 bits."""
+    if gpu is None or torch.cuda.get_device_capability(gpu)[0] == 9:
+        return None
+    with torch.cuda.device(gpu):
+        is_8_bits = has_target and dispatch.card_for(torch.empty(0, device=gpu)).speed_up > 1
+    return "native" if is_8_bits else "int8"
 
 
 def _worst(qualities: list[float]) -> float:

@@ -33,7 +33,7 @@ def test_it_ends_just_above_the_aim_within_six_runs(seed):
         draw.uniform(22, 45), draw.uniform(15, 40), draw.uniform(-3, 3), draw.uniform(0, 8), 0.6, draw.random()
     )
     aim = curve.at_a_tenth - curve.slope * draw.uniform(-0.9, 0.5)
-    best = search(curve, aim, STEPS * draw.randint(0, 1), tries_int8=draw.random() < 0.5)
+    best = search(curve, aim, STEPS * draw.randint(0, 1), "int8" if draw.random() < 0.5 else None)
     assert len(curve.runs) <= MOST_RUNS and len({run.setting for run in curve.runs}) == len(curve.runs)
     assert aim <= best.quality and best.seconds <= min(run.seconds for run in curve.runs if run.quality >= aim) / 0.97
     assert best.quality <= aim + 2.5 or best.setting.dense_steps or best.setting.target == TARGETS[1]
@@ -49,9 +49,14 @@ def test_it_ends_just_above_the_aim_within_six_runs(seed):
     ],
 )
 def test_dense_steps_and_int8_are_chosen_only_where_they_win(curve, kind):
-    assert search(curve, 38, STEPS, tries_int8=True).setting[1:] == kind
+    assert search(curve, 38, STEPS, "int8").setting[1:] == kind
 
 
 def test_an_aim_out_of_reach_gives_the_closest_and_an_easy_one_the_loosest():
     assert search(Curve(), 140).setting.target == TARGETS[0]
     assert search(curve := Curve(), 1).setting.target == TARGETS[1] and len(curve.runs) <= 3
+
+
+def test_where_8_bits_are_the_default_16_get_a_run():
+    assert search(curve := Curve(), 38, precision="native").setting.precision is None  # they are no faster here
+    assert [run.setting.precision for run in curve.runs].count("native") == 1

@@ -113,3 +113,11 @@ def test_bad_arguments_fail_before_anything_runs(arguments, words):
 def test_a_model_that_no_profile_reaches_is_refused():
     with pytest.raises(ValueError, match="of its own"):
         sc.tune(Outer(lambda *x: sc.attention(*x, min_tokens=0)), error=0.1)(*clustered(1, 1, 512, 16))
+
+
+@pytest.mark.filterwarnings("ignore::sparse_compile.ProfileWarning")
+def test_a_profile_that_left_attention_dense_can_be_tuned_again():
+    tensors = clustered(1, 1, 512, 16)
+    dense = sc.tune(Attend(), error=1e-12, min_tokens=0)(*tensors)
+    again = sc.tune(Attend(), error=0.2, profile=dense)(*tensors)
+    assert dense.options["exclude"] == ["*"] and again.skipped > 0 and again.options["min_tokens"] == 0
