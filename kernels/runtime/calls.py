@@ -22,6 +22,7 @@ STALL_SECONDS, STALL_FACTOR = 0.25, 20  # no density makes a call this much slow
 
 TOO_DENSE = "The sparse calls kept most of their blocks. Raise 'target_error', or lower 'keep'"
 TOO_SMALL = "Calls of this size do not repay their planning here. Raise 'min_tokens', so that they stay dense"
+MOSTLY_PLANNING = "Planning takes most of the gain at this size. Longer sequences gain more"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Gain:
             return ""
         if self.reason:
             return f"The commonest reason to stay dense: {self.reason.with_remedy()}"
-        return TOO_DENSE if self.skipped < LITTLE_SKIPPED else TOO_SMALL
+        return TOO_DENSE if self.skipped < LITTLE_SKIPPED else TOO_SMALL if self.seconds_saved <= 0 else MOSTLY_PLANNING
 
 
 def measured_headline(skipped: float, seconds: float, dense_seconds: float) -> str:

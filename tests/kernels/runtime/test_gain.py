@@ -12,7 +12,7 @@ from reference import clustered
 
 import sparse_compile as sc
 from sparse_compile.kernels.runtime import context, first_call, measure, timing
-from sparse_compile.kernels.runtime.calls import TOO_DENSE, TOO_SMALL, Call, Gain, summary
+from sparse_compile.kernels.runtime.calls import MOSTLY_PLANNING, TOO_DENSE, TOO_SMALL, Call, Gain, summary
 from sparse_compile.kernels.runtime.observers import Detail, Log
 from sparse_compile.kernels.runtime.timing import Work
 from sparse_compile.kernels.spec.reasons import Decoding, DenseStep, Short
@@ -54,7 +54,8 @@ def test_short_calls_and_the_order_change_nothing(seed):
     ("calls", "words"),
     [
         ([sparse("a", 0.9, 1.25)], ["but added about 250 ms to SDPA's 1.0 s", TOO_DENSE]),
-        ([sparse("a", 0.1, 0.95)], ["saved about 50 ms", TOO_SMALL]),
+        ([sparse("a", 0.1, 0.95)], ["saved about 50 ms", MOSTLY_PLANNING]),
+        ([sparse("a", 0.1, 1.05)], ["added about 50 ms", TOO_SMALL]),
         ([sparse("a", 0.1, 0.1), Call("a", False, reason=DenseStep(0))], ["Skipped 45%", DenseStep.remedy]),
         ([Call("a", False, reason=DenseStep(0)), *SHORT * 2], ["Skipped 0% of attention's work. 0 of 1", "step 0"]),
         (SHORT, ["None of 2 attention calls was long enough", Short.remedy]),
