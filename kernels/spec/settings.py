@@ -10,7 +10,7 @@ from typing import Any
 from .precision import NATIVE, SPELLINGS
 from .reasons import Reason, restored
 
-FORMAT = 3  # of the stored text. Exported graphs hold it, so a change of its keys or their meaning needs a migration
+FORMAT = 2  # of the stored text. Exported graphs hold it, so a change of its keys or their meaning needs a migration
 MAX_TOKENS = 2**21
 MAX_HEAD_SIZE = 256
 
@@ -77,20 +77,15 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 had options and marks in one list, and a reason as bare words. Two keys only chose a code path."""
     options = {key: value for key, value in stored.items() if key not in ("format", "inference", "replay")}
     marks = {key: options.pop(key) for key in ("trained", "with_lse", "auxiliary", "why_dense") if key in options}
+    if "target_error" in options:  # with no `precision`, it ran in 16 bits on every card
+        options.setdefault("precision", NATIVE.name)
     if "why_dense" in marks:
         words = marks["why_dense"]
         marks["why_dense"] = f"{'Short' if words.startswith(('short:', 'decoding:')) else 'Reason'}:{words}"
     return {"format": 2, "options": options, "marks": marks}
 
 
-def _from_format_2(stored: dict[str, Any]) -> dict[str, Any]:
-    """Up to format 2, a target with no `precision` ran in 16 bits on every card."""
-    options = stored["options"]
-    pinned = {"precision": NATIVE.name} if "target_error" in options else {}
-    return stored | {"format": 3, "options": pinned | options}
-
-
-_MIGRATIONS = {1: _from_format_1, 2: _from_format_2}
+_MIGRATIONS = {1: _from_format_1}
 
 
 def checked(key: str, value: Any) -> Any:

@@ -74,9 +74,9 @@ def test_stored_settings_of_format_1_are_migrated(rest, marks):
     stored = '{"format":1,"preset":"h3","keep":0.2,"min_tokens":0,"block_size":[64,128],"protect":[[0,9]]'
     want = parse({"preset": "h3", "keep": 0.2, "min_tokens": 0, "block_size": (64, 128), "protect": [(0, 9)]})
     got = decode(f"{stored}{rest}}}")
-    assert got == dataclasses.replace(want, **marks) == decode(got.encode()) and '"format":3' in got.encode()
-    with pytest.raises(ValueError, match="format 4"):
-        decode('{"format":4}')
+    assert got == dataclasses.replace(want, **marks) == decode(got.encode()) and '"format":2' in got.encode()
+    with pytest.raises(ValueError, match="format 3"):
+        decode('{"format":3}')
 
 
 def test_a_stored_reason_keeps_its_type():

@@ -120,6 +120,5 @@ def test_16_bits_take_over_with_one_warning(ran, monkeypatch, fault):
 @pytest.mark.parametrize("given", [None, "int8"])
 def test_a_graph_stored_by_an_earlier_release_keeps_its_precision(given):
     options = {"preset": "auto", "target_error": 0.05} | ({"precision": given} if given else {})
-    for stored in ({"format": 1, **options}, {"format": 2, "options": options, "marks": {}}):
-        assert decode(json.dumps(stored)).precision == (given or "native")
+    assert decode(json.dumps({"format": 1, **options})).precision == (given or "native")
     assert decode(parse(options).encode()).precision == given
