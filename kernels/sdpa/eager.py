@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import private
 from ..methods import method_of, parse
-from ..runtime import context, records
+from ..runtime import context, records, timing
 from ..spec import reasons
 from ..spec.modifiers import UNMODIFIED, Modifiers
 from ..spec.reasons import Reason
@@ -36,7 +36,7 @@ def try_sparse(
     """
     if modifiers.are_used and sharded.is_sharded(call.query):
         barred = barred or reasons.UnknownFeature("a softcap or sinks, on DTensors")
-    if stays_dense(reason_now(call, settings, grid) or barred, call.query, module, settings.trained):
+    if stays_dense(reason_now(call, settings, grid) or barred, call.query, module, settings.trained, call.key):
         return None
     q, k, v = call.query, call.key, call.value
     run = functools.partial(sparse_attention, modifiers=modifiers)
@@ -45,7 +45,9 @@ def try_sparse(
     return run(q, k, v, call.attn_mask, None, call.scale, call.is_causal, dtype, text, list(grid) or None, module)
 
 
-def stays_dense(reason: Reason | None, query: Tensor, module: str, is_trained: bool | None = False) -> bool:
+def stays_dense(
+    reason: Reason | None, query: Tensor, module: str, is_trained: bool | None = False, key: Tensor | None = None
+) -> bool:
     """Adds the context's verdict, and tells the observers. A call that is being traced leaves that to the op."""
     now = context.current()
     if private.is_fake(query):
@@ -54,8 +56,15 @@ def stays_dense(reason: Reason | None, query: Tensor, module: str, is_trained: b
         return reason is not None
     path, of_the_context = now.verdict(module)
     if reason := reason or (None if is_trained else of_the_context):
-        records.add_dense(path, reason)
+        records.add_dense(path, reason, None if isinstance(reason, reasons.Short) else _work(query, key))
     return reason is not None
+
+
+def _work(query: Tensor, key: Tensor | None) -> timing.Work | None:
+    """Returns the size of a call that a log should weigh."""
+    if key is None or not records.is_logging() or any(x.is_nested or x.dim() < 2 for x in (query, key)):
+        return None
+    return timing.Work.of(query, key)
 
 
 def dense_now(call: Attention) -> Tensor:

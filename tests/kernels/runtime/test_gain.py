@@ -85,21 +85,21 @@ class Mixed(torch.nn.Module):
         return self.large(x), self.small(x[:, :, ::2]), self.text(x[:, :, :7])
 
 
-@pytest.mark.parametrize("way", ["backend", "dynamic", "dropout", "enable", "enable and compile"])
+@pytest.mark.parametrize("way", ["backend", "dynamic", "enable, dropout", "dropout", "enable", "enable and compile"])
 def test_attention_that_stays_dense_counts_by_its_size(way, monkeypatch):
     skip_inductor(monkeypatch)
-    options = SPARSE | ({} if way == "dropout" else {"exclude": ["large", "text"]})
-    model = Mixed(0.5 * (way == "dropout"))
+    options = SPARSE | ({} if "dropout" in way else {"exclude": ["large", "text"]})
+    model = Mixed(0.5 * ("dropout" in way))
     if way.startswith("enable"):
         sc.enable(model, **options)
-        model = model if way == "enable" else torch.compile(model, backend="aot_eager")
+        model = model if way in ("enable", "enable, dropout") else torch.compile(model, backend="aot_eager")
     else:
         model = torch.compile(model, backend="sparse_attn", options=options, dynamic=way == "dynamic")
     for tokens in (512, 1024) if way == "dynamic" else (512,):
         with sc.record() as log, torch.no_grad():
             model(torch.randn(1, 2, tokens, 16))
         assert log.gain().skipped == pytest.approx(0.75 / 5)
-        assert "1 of 2 long attention calls" in str(log) and ("dropout" if way == "dropout" else "exclude") in str(log)
+        assert "1 of 2 long attention calls" in str(log) and ("dropout" if "dropout" in way else "exclude") in str(log)
 
 
 def test_explain_gives_the_same_report_as_a_record():
