@@ -109,7 +109,7 @@ def plan(request: Request) -> Plan:
         request = in_precision(request, card_for(request.q).eight_bits)
     method, q, settings = method_of(request.settings), request.q, request.settings
     variant = (method.name, q.dtype, q.shape[3], request.v.shape[3], settings.block_size)
-    stages = (request.target is None, request.carries, settings.precision, request.softcap is None)
+    stages = (request.target is None, request.carries, PRECISIONS[settings.precision], request.softcap is None)
     return _planned(
         q,
         (*variant, request.mask.kind, bool(settings.protect), bool(request.hints.grid), *stages),
