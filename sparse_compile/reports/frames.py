@@ -45,6 +45,11 @@ class Frames:
         limits = dense.limits()
         return [_psnr(own, wanted, *limits) for own, wanted in zip(self.samples, dense.samples, strict=True)]
 
+    def contrast(self) -> float:
+        """Returns the standard deviation within the frames of the sample that varies most."""
+        variances = (torch.stack([_floats(x).var((0, 1), correction=0) for x in own]).mean() for own in self.samples)
+        return math.sqrt(max(map(float, variances)))
+
     def shown(self, dense: "Frames") -> dict[int, Tensor]:
         """Returns a few frames by their numbers, as bytes (height, width, 3). Of latents, the first channels."""
         count, (low, high), pictures = len(self.frames), dense.limits(), {}

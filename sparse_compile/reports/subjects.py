@@ -14,6 +14,7 @@ from sparse_compile.reports.trial import Trial, relative_error, tensors_in
 from sparse_compile.reports.ways import enabled, traced, under
 
 SCENE_MARGIN, SAMPLE_MARGIN = 2.0, 2.0  # dB. The second is divided by the samples, whose worst has that part in it
+USUAL_CONTRAST, MOST_FOR_FLATNESS = 0.18, 8.0  # of white, and dB
 MODEL_MARGIN = 1.0  # dB. One pass does not amplify an error as a generation does
 
 
@@ -42,8 +43,11 @@ class Pipeline:
         """Returns each sample's, in dB."""
         return Frames(output, self.output_type).psnr_by_sample(Frames(dense, self.output_type))
 
-    def margin(self, samples: int) -> float:
-        return SCENE_MARGIN + SAMPLE_MARGIN / samples
+    def margin(self, samples: int, dense: Any) -> float:
+        """A flat picture has a high PSNR at any setting, which other pictures would not reach."""
+        frames = Frames(dense, self.output_type)
+        flatness = 0.0 if frames.are_latents else decibels(frames.contrast() / USUAL_CONTRAST)
+        return SCENE_MARGIN + SAMPLE_MARGIN / samples + min(max(flatness, 0.0), MOST_FOR_FLATNESS)
 
 
 class Model:
@@ -78,7 +82,7 @@ class Model:
         samples = zip(zip(*outputs), zip(*dense)) if is_batch else [(outputs, dense)]
         return [decibels(relative_error(got, want)) for got, want in samples]
 
-    def margin(self, samples: int) -> float:
+    def margin(self, samples: int, dense: Any) -> float:
         return MODEL_MARGIN
 
 

@@ -86,7 +86,7 @@ class _Tuning:
         self.calls, self.measure = ours.log.all_calls, subject.measure(self.dense.output)
         self.steps = max((call.step + 1 for call in ours.calls if call.step is not None), default=0)
         qualities = subject.qualities(ours.output, self.dense.output)
-        self.floor, self.margin = _worst(qualities), subject.margin(len(qualities))
+        self.floor, self.margin = _worst(qualities), subject.margin(len(qualities), self.dense.output)
         if self.floor == -LIMIT:
             raise ValueError("the dense output has a NaN, or is constant, so no quality can be measured against it")
         progress.advance(f"two dense kernels: {self._text(self.floor)}")

@@ -11,6 +11,7 @@ from reports.test_compare import Attend, Outer, pipeline
 
 import sparse_compile as sc
 from sparse_compile.eager.modules import layer_of
+from sparse_compile.reports.subjects import Pipeline
 from sparse_compile.reports.trial import Trial
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Sparsity gains nothing at this goal")  # these sizes are tiny
@@ -52,6 +53,17 @@ def test_a_pipelines_worst_video_meets_the_goal_under_the_saved_profile(tmp_path
     assert str(profile).startswith("Skipped ") and f"latent PSNR {goal:.1f} dB" in str(profile)
     profile.save(tmp_path / "wan.json")
     assert goal + 3 <= worst_psnr(profile=tmp_path / "wan.json") == pytest.approx(profile.reached, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("contrasts", "output_type", "margin"),
+    [([0.3], "pt", 4), ([0.09], "pt", 10), ([0.0], "pt", 12), ([0.09, 0.3], "pt", 3), ([0.01], "latent", 4)],
+)
+def test_flat_pictures_get_a_wider_margin(contrasts, output_type, margin):
+    stripes = torch.tensor([-1.0, 1.0]).repeat(2, 3, 8, 4)
+    videos = torch.stack([0.5 + contrast * stripes for contrast in contrasts])
+    subject = Pipeline(pipeline()[0], (), {"output_type": output_type})
+    assert subject.margin(len(videos), (videos,)) == pytest.approx(margin, abs=0.05)
 
 
 @pytest.mark.parametrize("model", [Outer(Attend()), ByHand(), by_hand], ids=["enabled", "by hand", "a function"])
