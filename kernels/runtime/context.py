@@ -50,6 +50,9 @@ class Step(Protocol):
     def reason(self) -> Reason | None:
         """Says why all its attention stays dense."""
 
+    def guard(self, settings: Settings) -> Reason | None:
+        """Says why attention with these settings stays dense."""
+
     def advise(self, advice: Advice, context: "Context", query: Tensor, key: Tensor, value: Tensor) -> Advice:
         """Adds the step's strictness and the call's slot. The op asks once for each call."""
 

@@ -109,5 +109,8 @@ def _sdpa(call: Attention, place: Place) -> Tensor:
             return eager.dense_now(call)
         if not (eager.trains(call.query, call.key, call.value) or torch.compiler.is_exporting()):
             settings, barred = dataclasses.replace(settings, why_dense=barred), None  # the op calls SDPA
+    if not barred and (step := context.current().step) and not private.is_fake(call.query):
+        # The op would find the same, at more cost to the host. But a run that trains is noted only there.
+        barred = None if eager.trains(call.query, call.key, call.value) else step.guard(settings)
     out = eager.try_sparse(call, settings, place.module, barred=barred)
     return eager.dense_now(call) if out is None else out

@@ -26,6 +26,7 @@ from sparse_compile.kernels.runtime.context import Advice, Context
 from sparse_compile.kernels.runtime.observers import Log
 from sparse_compile.kernels.spec.lengths import Size, why_short
 from sparse_compile.kernels.spec.reasons import DenseStep, Reason
+from sparse_compile.kernels.spec.settings import Settings
 from sparse_compile.schedule.sigmas import as_flow, checked_sigmas, strictness
 from sparse_compile.schedule.windows import Windows
 
@@ -155,6 +156,14 @@ class Run:
     def reason(self) -> Reason | None:
         return None if self.index in self.generation.sparse else DenseStep(self.index)
 
+    def guard(self, settings: Settings) -> Reason | None:
+        """By default the first step is dense, unless it can aim lower."""
+        if self.index or not self.generation.guards_start or (settings.target_error and self.generation.sigmas):
+            return None
+        if self.generation.total == 1:
+            warn_of_only_dense_steps(1)
+        return DenseStep(0)
+
     @contextlib.contextmanager
     def again(self) -> Iterator["Run"]:
         """Starts another run in the same step and branch, for a host that finds this one in its context."""
@@ -171,10 +180,7 @@ class Run:
         settings, method = advice.settings, method_of(advice.settings)
         if settings.trained:
             return advice
-        if self.generation.guards_start and not self.index and not (settings.target_error and self.generation.sigmas):
-            advice = advice._replace(reason=advice.reason or DenseStep(0))  # nothing makes this step aim lower
-            if self.generation.total == 1:
-                warn_of_only_dense_steps(1)
+        advice = advice._replace(reason=advice.reason or self.guard(settings))
         hints = advice.hints._replace(strictness=self.generation.strictness[self.index])
         is_long = (
             query.numel() and key.numel() and not why_short(Size.of(query, key), settings, method.stands_for_dense)
