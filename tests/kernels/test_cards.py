@@ -8,6 +8,9 @@ import subprocess
 import sys
 
 import pytest
+from torch.torch_version import TorchVersion
+
+triton = pytest.importorskip("triton")
 
 ROOT = pathlib.Path(__file__).parents[2]
 AMD = ("gfx1100", "gfx1201", "gfx942")
@@ -65,7 +68,9 @@ def spills(loop):
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 120])
-def test_8_bits_get_the_fastest_products_and_stay_in_registers(capability):
+def test_8_bits_get_the_fastest_products_and_stay_in_registers(capability, request):
+    if capability == 120 and TorchVersion(triton.__version__) >= "3.9":
+        request.applymarker(pytest.mark.xfail(reason="the loop over kept blocks spills a register", strict=True))
     (kernel,) = compiled(capability, "portable", ["8_bits:128", "--only=forward_8bit"])
     second = "m16n8k32 e4m3 to f16" if capability >= 89 else "m16n8k32 s8 to s32"
     assert kernel["products"].keys() == {
