@@ -95,9 +95,16 @@ class VideoSparseAttention(nn.Module):
 
 @torch.compiler.allow_in_graph
 def _between_cubes(query: Tensor, key: Tensor, value: Tensor, grid: Grid, dtype: torch.dtype) -> Tensor:
-    """Attention between the cubes' means, for each token. As one node with no SDPA, it is never made sparse itself."""
-    tokens, size = math.prod(grid := concrete(grid)), math.prod(CUBE)
-    order = tile_order([(0, grid, CUBE)], tokens, query.device)
+    """As one node with no SDPA, it is never made sparse itself."""
+    tokens = math.prod(grid := concrete(grid))
+    return coarse_attention(query, key, value, tile_order([(0, grid, CUBE)], tokens, query.device), tokens, dtype)
+
+
+def coarse_attention(
+    query: Tensor, key: Tensor, value: Tensor, order: Tensor, tokens: int, dtype: torch.dtype
+) -> Tensor:
+    """Returns VSA's coarse branch for each token: attention between the means of the tiles that `order` lists."""
+    size = math.prod(CUBE)
     q, k, v = (block_means(to_slots(x, order), size, order >= 0) for x in (query, key, value))
     weights = (grouped_product(q, k) * q.shape[3] ** -0.5).softmax(3)
     return to_tokens(grouped_product(weights, v.mT).to(dtype).repeat_interleave(size, 2), order, tokens)

@@ -24,9 +24,7 @@ def dense_speed(call: HookCall, override: Any) -> float:
     call, attention = call.borrowed(), call.read().attention
     if override is None and getattr(call.func, "__name__", "") == "attention_pytorch":
         return 1.0
-    (batch, heads, queries, head_size), q = attention.query.shape, attention.query
-    work = Work(q.device, q.dtype, batch * heads, queries, attention.key.shape[2], head_size)
-    work = work._replace(is_masked=attention.attn_mask is not None)
+    work = Work.of(attention.query, attention.key, is_masked=attention.attn_mask is not None)
     kernel = override or call.func
     known = _speeds.setdefault(kernel if isinstance(kernel, Hashable) else type(kernel), {})
     if (kind := work._replace(heads=0, queries=0, keys=0)) not in known:

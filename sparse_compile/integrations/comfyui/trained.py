@@ -16,16 +16,14 @@ from torch import Tensor
 from sparse_compile.integrations.checkpoints import WIDTH_OF_14B
 from sparse_compile.integrations.checkpoints.files import read_checkpoint
 from sparse_compile.integrations.checkpoints.names import GATE, PROJECTION
-from sparse_compile.kernels.methods.selection import grouped_product
 from sparse_compile.kernels.methods.tiling import tile_order
 from sparse_compile.kernels.methods.vsa import CUBE
 from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.sdpa.arguments import Attention
 from sparse_compile.kernels.sdpa.eager import try_sparse
 from sparse_compile.kernels.spec.layout import Layout
-from sparse_compile.kernels.spec.pattern import block_means, to_slots, to_tokens
 from sparse_compile.kernels.spec.settings import Settings
-from sparse_compile.nn import SparseLinearAttention
+from sparse_compile.nn import SparseLinearAttention, coarse_attention
 
 PRESETS = {GATE: "vsa", PROJECTION: "sla"}
 SUFFIXES = {"set_weight": "weight", "scale_weight": "weight_scale"}  # FastH3's LoRAs, and older scaled fp8 files
@@ -164,7 +162,4 @@ def _between_tiles(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         if first != start:
             tokens = torch.arange(first, end, dtype=torch.int32, device=device)
             tiles.append(F.pad(tokens, (0, (first - end) % size), value=-1))
-    order = torch.cat(tiles)[None, None]
-    queries, keys, values = (block_means(to_slots(x, order), size, order >= 0) for x in (q, k, v))
-    weights = (grouped_product(queries, keys) * q.shape[3] ** -0.5).softmax(3)
-    return to_tokens(grouped_product(weights, values.mT).to(q.dtype).repeat_interleave(size, 2), order, layout.tokens)
+    return coarse_attention(q, k, v, torch.cat(tiles)[None, None], layout.tokens, q.dtype)
