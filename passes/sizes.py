@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from sparse_compile.kernels.runtime.timing import Work
+from sparse_compile.kernels.spec.shapes import expression
 
 from .graph import name, value
 from .match import fused_modules, handwritten, kernel_ops
@@ -30,8 +31,10 @@ def work_of(node: Node) -> Work | None:
     if not all(isinstance(x, Tensor) and x.dim() > 1 and not x.is_nested for x in (q, q if k is None else k)):
         return None
     keys, head_size = (q.shape[-1], USUAL_HEAD_SIZE) if k is None else k.shape[-2:]
-    heads, queries = sympy.prod(map(_formula, q.shape[:-2])), _formula(q.shape[-2])
-    return Work(q.device, q.dtype, heads, queries, _formula(keys), _formula(head_size), kwargs.get("is_causal") is True)
+    heads, queries = sympy.prod(map(expression, q.shape[:-2])), expression(q.shape[-2])
+    return Work(
+        q.device, q.dtype, heads, queries, expression(keys), expression(head_size), kwargs.get("is_causal") is True
+    )
 
 
 def sizer(module: GraphModule) -> Callable[[Work | None, Sequence[Any]], Work | None]:
@@ -50,7 +53,3 @@ def sizer(module: GraphModule) -> Callable[[Work | None, Sequence[Any]], Work | 
         return None
 
     return sized
-
-
-def _formula(size: Any) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt) else size

@@ -11,11 +11,17 @@ from ..spec.shapes import outermost_first
 from . import dispatch, records
 
 
-def empty_output(q: Tensor, v: Tensor, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+def empty_output(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the output, laid out like q because models view it that way, and the log-sum-exp."""
-    layout = (*outermost_first(q.stride()[:3]), 3)
-    out = torch.empty_permuted((*q.shape[:3], v.shape[3]), layout, dtype=q.dtype, device=device or q.device)
-    return out, out.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
+    return torch.empty_permuted((*q.shape[:3], v.shape[3]), _layout(q), dtype=q.dtype, device=q.device), _empty_lse(q)
+
+
+def _layout(q: Tensor) -> tuple[int, ...]:
+    return (*outermost_first(q.stride()[:3]), 3)
+
+
+def _empty_lse(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:3], dtype=torch.float64 if q.dtype == torch.float64 else torch.float32)
 
 
 def size_of(request: Request) -> lengths.Size:
@@ -52,10 +58,10 @@ def stay_dense(request: Request, module: str, reason: reasons.Reason) -> tuple[T
     if request.settings.with_lse:
         out, lse = empty_output(q, v)
         return out, lse, *attend_to_all(request, out, lse)
-    out, (wanted, lse) = dense(request), empty_output(q, v, torch.device("meta"))
-    if out.stride() != wanted.stride() or out.storage_offset():
-        out = torch.empty_like(wanted, device=q.device).copy_(out)
-    return out, torch.full_like(lse, torch.inf, device=q.device), *blank_results(request)
+    out = dense(request)
+    if out.storage_offset() or not (out.numel() and out.permute(_layout(q)).is_contiguous()):
+        out = empty_output(q, v)[0].copy_(out)
+    return out, _empty_lse(q).fill_(torch.inf), *blank_results(request)
 
 
 def attend_to_all(request: Request, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:

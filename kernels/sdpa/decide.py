@@ -19,7 +19,7 @@ from ..spec.limits import DTYPES
 from ..spec.modifiers import Modifiers
 from ..spec.reasons import Reason
 from ..spec.settings import MAX_HEAD_SIZE, MAX_TOKENS, Settings
-from ..spec.shapes import cached_for_plain_sizes, same
+from ..spec.shapes import cached_for_plain_sizes, expression, same
 from . import sharded
 from .arguments import Attention
 
@@ -45,9 +45,15 @@ def settings_text(settings: Settings, trains: bool) -> str:
     return (method.for_training(settings) if trains else settings).encode()
 
 
+def for_lse(settings: Settings, is_read: bool, needs_kernels: bool = False) -> Settings:
+    """SDPA gives no log-sum-exp, so a call whose own is read runs in our kernels even in a dense step."""
+    if is_read:
+        return dataclasses.replace(settings, with_lse=True, reads_lse=True)
+    return dataclasses.replace(settings, with_lse=True) if needs_kernels else settings
+
+
 def for_modifiers(settings: Settings, modifiers: Modifiers) -> Settings:
-    """Sinks read the log-sum-exp, so a dense step must give one, and its error counts."""
-    return settings if modifiers.sinks is None else dataclasses.replace(settings, with_lse=True, reads_lse=True)
+    return for_lse(settings, is_read=modifiers.sinks is not None)
 
 
 def varies_by_row(mask: Tensor) -> bool:
@@ -72,15 +78,11 @@ def length_condition(call: Attention, settings: Settings) -> str | None:
 
 def describe_shape(call: Attention) -> str:
     sizes = (*call.query.shape[:-1], *call.key.shape[-2:])
-    return " x ".join(str(_expression(size)) for size in sizes)
-
-
-def _expression(size: Any) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+    return " x ".join(str(expression(size)) for size in sizes)
 
 
 def _at_least(size: Any, fewest: int) -> sympy.Basic:
-    factor, rest = _expression(size).as_coeff_Mul()
+    factor, rest = expression(size).as_coeff_Mul()
     return sympy.Ge(rest, sympy.ceiling(fewest / factor))
 
 

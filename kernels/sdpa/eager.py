@@ -36,7 +36,7 @@ def try_sparse(
     """
     if modifiers.are_used and sharded.is_sharded(call.query):
         barred = barred or reasons.UnknownFeature("a softcap or sinks, on DTensors")
-    if stays_dense(reason_now(call, settings, grid) or barred, call.query, module, settings.trained, call.key):
+    if stays_dense(reason_now(call, settings, grid) or barred, call, module, settings.trained):
         return None
     q, k, v = call.query, call.key, call.value
     run = functools.partial(sparse_attention, modifiers=modifiers)
@@ -45,26 +45,28 @@ def try_sparse(
     return run(q, k, v, call.attn_mask, None, call.scale, call.is_causal, dtype, text, list(grid) or None, module)
 
 
-def stays_dense(
-    reason: Reason | None, query: Tensor, module: str, is_trained: bool | None = False, key: Tensor | None = None
-) -> bool:
-    """Adds the context's verdict, and tells the observers. A call that is being traced leaves that to the op."""
+def stays_dense(reason: Reason | None, call: Attention | Tensor, module: str, is_trained: bool | None = False) -> bool:
+    """Adds the context's verdict, and tells the observers. A call that is being traced leaves that to the op.
+
+    Attention in another form than SDPA's gives only its query.
+    """
     now = context.current()
-    if private.is_fake(query):
+    if private.is_fake(call if isinstance(call, Tensor) else call.query):
         for observer in now.observers if reason else ():
             observer.add_traced(reason)  # type: ignore[arg-type]
         return reason is not None
     path, of_the_context = now.verdict(module)
     if reason := reason or (None if is_trained else of_the_context):
-        records.add_dense(path, reason, None if isinstance(reason, reasons.Short) else _work(query, key))
+        records.add_dense(path, reason, None if isinstance(reason, reasons.Short) else _work(call))
     return reason is not None
 
 
-def _work(query: Tensor, key: Tensor | None) -> timing.Work | None:
+def _work(call: Attention | Tensor) -> timing.Work | None:
     """Returns the size of a call that a log should weigh."""
-    if key is None or not records.is_logging() or any(x.is_nested or x.dim() < 2 for x in (query, key)):
+    if isinstance(call, Tensor) or not records.is_logging():
         return None
-    return timing.Work.of(query, key)
+    is_plain = all(not x.is_nested and x.dim() > 1 for x in (call.query, call.key))
+    return timing.Work.of(call.query, call.key, bool(call.is_causal)) if is_plain else None
 
 
 def dense_now(call: Attention) -> Tensor:

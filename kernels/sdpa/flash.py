@@ -131,8 +131,7 @@ def sparse_flash(call: Flash, settings: Settings, with_lse: bool, module: str = 
     q, k, v, is_causal = heads_first.query, heads_first.key, heads_first.value, heads_first.is_causal
     is_plain = call.cu_seqlens_q is None and (is_causal or not call.has_window)
     # With a mask, a dense step is better left to our kernels: SDPA would store it whole, and take a slower path.
-    settings = dataclasses.replace(settings, with_lse=True) if with_lse or not is_plain else settings
-    settings = dataclasses.replace(settings, reads_lse=True) if with_lse else settings
+    settings = decide.for_lse(settings, with_lse, needs_kernels=not is_plain)
     settings = dataclasses.replace(settings, deterministic=True) if call.deterministic else settings
     text = decide.settings_text(settings, trains(q, k, v))
     if is_plain:

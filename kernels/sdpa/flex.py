@@ -4,7 +4,6 @@ The method chooses among the blocks that the BlockMask leaves visible. A small m
 a large one the rules of a `Mask`, where its `mask_mod` can be put so.
 """
 
-import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -93,8 +92,7 @@ def sparse_flex(
     q, k, v = (x.to(after_autocast(x)) for x in call[:3])
     scale, softcap = concrete(call.scale) * call.scores[0], call.scores[1]
     # With a mask, a dense step is better left to our kernels: SDPA would visit the hidden blocks too.
-    settings = dataclasses.replace(settings, with_lse=True) if reads_lse or visible else settings
-    settings = dataclasses.replace(settings, reads_lse=True) if reads_lse else settings
+    settings = decide.for_lse(settings, reads_lse, needs_kernels=bool(visible))
     text = decide.settings_text(settings, trains(q, k, v))
 
     def attend(mask: Tensor | None, rules: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:

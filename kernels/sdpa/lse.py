@@ -40,7 +40,7 @@ def attention_with_lse(*arguments: Any, module: str = "", **options: Any) -> tup
     if _op_takes(call):  # it never stores the logits
         dense = dataclasses.replace(_EVERY_BLOCK, why_dense=reason, deterministic=settings.deterministic)
         return _through_op(call, dense, module)
-    stays_dense(reason, call.query, module)
+    stays_dense(reason, call, module)
     out = dense_now(call)
     return out, _logits(call).logsumexp(-1).expand(out.shape[:-1])
 
@@ -56,7 +56,7 @@ def _parsed(arguments: Sequence[Any], options: Mapping[str, Any]) -> tuple[Atten
 
 def _through_op(call: Attention, settings: Settings, module: str) -> tuple[Tensor, Tensor]:
     tensors = call.query, call.key, call.value
-    text = decide.settings_text(dataclasses.replace(settings, with_lse=True, reads_lse=True), trains(*tensors))
+    text = decide.settings_text(decide.for_lse(settings, is_read=True), trains(*tensors))
     run = sharded.sharded_attention_and_lse if sharded.is_sharded(call.query) else attention_and_lse
     return run(
         *tensors, call.attn_mask, None, call.scale, call.is_causal, after_autocast(call.query), text, None, module
@@ -132,7 +132,7 @@ def sparse_fused(fused: Fused, settings: Settings, with_lse: bool, module: str =
     """Returns the op's results. Give `with_lse` unless it is known that nothing reads the log-sum-exp."""
     call = fused.attention
     q, k, v = call.query, call.key, call.value
-    settings = dataclasses.replace(settings, with_lse=True, reads_lse=True) if with_lse else settings
+    settings = decide.for_lse(settings, with_lse)
     text = decide.settings_text(settings, trains(q, k, v))
     out, lse = attention_and_lse(q, k, v, call.attn_mask, None, call.scale, call.is_causal, q.dtype, text, None, module)
     lse = lse.detach()  # no gradient flows through theirs

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -43,6 +44,10 @@ def same(a: Any, b: Any) -> bool:
 def concrete(x: Any) -> Any:
     """Returns `x` with its symbolic numbers fixed at today's values, which guards on them."""
     return map_aggregate(x, lambda item: _PLAIN_TYPES[type(item)](item) if type(item) in _PLAIN_TYPES else item)
+
+
+def expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
 def device_type(x: Tensor) -> str:

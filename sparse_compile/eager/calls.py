@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from sparse_compile.kernels import private
 from sparse_compile.kernels.methods import decode
-from sparse_compile.kernels.runtime import context, records, timing
+from sparse_compile.kernels.runtime import context
 from sparse_compile.kernels.sdpa import eager, flash, libraries, lse
 from sparse_compile.kernels.sdpa.arguments import Attention
 from sparse_compile.kernels.spec.reasons import (
@@ -101,14 +101,11 @@ def _sdpa(call: Attention, place: Place) -> Tensor:
     call.dropout_p, call.scale = concrete((call.dropout_p, call.scale))
     settings = place.settings_for(call.query.shape[-2] if call.query.dim() > 1 and not call.query.is_nested else 0)
     barred = place.barred()
-    if isinstance(barred, (Excluded, NotIncluded, DenseLayer, Disabled)) and not eager.reason_now(call, settings):
-        # Long attention that the user keeps dense is work that was not skipped, so reports must hear of its size.
-        if not private.is_fake(call.query):
-            work = timing.Work.of(call.query, call.key, call.is_causal)
-            records.add_dense(context.current().verdict(place.module)[0], barred, work)
-            return eager.dense_now(call)
+    # Long attention that the user keeps dense is work that was not skipped. In a graph, only the op can report it.
+    is_chosen = isinstance(barred, (Excluded, NotIncluded, DenseLayer, Disabled))
+    if is_chosen and private.is_fake(call.query) and not eager.reason_now(call, settings):
         if not (eager.trains(call.query, call.key, call.value) or torch.compiler.is_exporting()):
-            settings, barred = dataclasses.replace(settings, why_dense=barred), None  # the op calls SDPA
+            settings, barred = dataclasses.replace(settings, why_dense=barred), None
     if not barred and (step := context.current().step) and not private.is_fake(call.query):
         # The op would find the same, at more cost to the host. But a run that trains is noted only there.
         barred = None if eager.trains(call.query, call.key, call.value) else step.guard(settings)

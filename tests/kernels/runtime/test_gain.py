@@ -102,6 +102,14 @@ def test_attention_that_stays_dense_counts_by_its_size(way, monkeypatch):
         assert "1 of 2 long attention calls" in str(log) and ("dropout" if "dropout" in way else "exclude") in str(log)
 
 
+def test_a_causal_call_that_stays_dense_counts_half():
+    x = torch.randn(1, 2, 512, 16)
+    with sc.record() as log:
+        sc.attention(x, x, x, **SPARSE)
+        sc.attention(x, x, x, dropout_p=0.5, is_causal=True, **SPARSE)
+    assert log.gain().skipped == pytest.approx(0.75 / 1.5)
+
+
 def test_explain_gives_the_same_report_as_a_record():
     report = sc.explain(Mixed(), **SPARSE, exclude=["large", "text"])(torch.randn(1, 2, 512, 16))
     assert type(report) is Log and report.gain().skipped == pytest.approx(0.75 / 5)
