@@ -24,7 +24,7 @@ LARGEST = 2**27  # elements of q or k. A larger call hides the host's time, and 
 MOST_SIGNATURES = 256
 MOST_BINDINGS = 16
 ALIGNMENT = 256  # bytes
-WORKSPACE = -1  # its number among the storages
+WORKSPACE, STREAM = -1, -2  # their numbers among a frame's `starts`
 
 known: dict[Hashable, "Replay | None"] = {}  # None after a first call, which may compile kernels and test them
 
@@ -74,7 +74,6 @@ class _Frame(NamedTuple):
 
     tensors: dict[int, Tensor]
     starts: dict[int, int]
-    stream: int
 
 
 class _Address(int):
@@ -88,13 +87,14 @@ class Replay:
     def __init__(self, tape: Tape, results: Tensors, device: torch.device) -> None:
         views = {name: tape.view(x) for name, x in results.items()}
         self.valid, self.device, self.first_views = tape.repeatable, device, tape.first_views
-        needed = {view.storage for view in views.values()}
-        apart = needed.union(*(launch.used for launch in tape.launches if not launch.by_address))
-        self.offsets, self.size, self.zeroed = _laid_out(tape, tape.sizes.keys() - apart)
+        needed = {view.storage for view in views.values()}.union(range(tape.inputs))
+        launches = _without_dead(tape.launches, needed)
+        apart = needed.union(*(launch.used for launch in launches if not launch.by_address))
+        self.offsets, self.size, self.zeroed = _laid_out(tape, launches, tape.sizes.keys() - apart)
 
         self.results = {name: self._binder(view, False) for name, view in views.items()}
         self.launches: list[tuple[Callable[[_Frame], None], set[int]]] = []  # each with the storages that it uses last
-        for launch in reversed(tape.launches):
+        for launch in reversed(launches):
             if launch.made.get(0) not in self.offsets:
                 touched = launch.used.union(launch.made.values())
                 run = self._kernel(launch) if launch.by_address else self._op(launch)
@@ -105,9 +105,9 @@ class Replay:
         workspace = torch.empty(self.size, dtype=torch.uint8, device=self.device)
         if self.zeroed:
             workspace[: self.zeroed].zero_()
-        stream = torch.cuda.current_stream(self.device).cuda_stream if workspace.is_cuda else 0
-        frame = _Frame(dict(enumerate(inputs)), dict(enumerate(starts)), stream)
+        frame = _Frame(dict(enumerate(inputs)), dict(enumerate(starts)))
         frame.starts[WORKSPACE] = workspace.data_ptr()
+        frame.starts[STREAM] = torch.cuda.current_stream(self.device.index).cuda_stream if workspace.is_cuda else 0
         for launch, finished in self.launches:
             launch(frame)
             for storage in finished:
@@ -116,15 +116,15 @@ class Replay:
 
     def _kernel(self, launch: Launch) -> Callable[[_Frame], None]:
         """The allocator hands out the same few addresses again and again, so bound arguments are worth keeping."""
-        addresses = operator.itemgetter(WORKSPACE, *launch.used - self.offsets.keys())
+        addresses = operator.itemgetter(STREAM, WORKSPACE, *launch.used - self.offsets.keys())
         bind, bound = self._binder(launch.arguments, True), dict[Any, Any]()
 
         def run(frame: _Frame) -> None:
-            if (arguments := bound.get(key := addresses(frame.starts))) is None:
+            if (start := bound.get(key := addresses(frame.starts))) is None:
                 if len(bound) >= MOST_BINDINGS:
                     bound.clear()
-                arguments = bound[key] = bind(frame)
-            launch.function(frame.stream, arguments)
+                start = bound[key] = launch.function(frame.starts[STREAM], bind(frame))
+            start()
 
         return run
 
@@ -158,13 +158,23 @@ class Replay:
         return lambda frame: tuple.__new__(type(x), [bind(frame) if bind else item for item, bind in zip(x, parts)])
 
 
-def _laid_out(tape: Tape, storages: Collection[int]) -> tuple[dict[int, int], int, int]:
+def _without_dead(launches: list[Launch], needed: set[int]) -> list[Launch]:
+    """Leaves out views, and whatever writes only to storages that nothing reads after it."""
+    live, needed = list[Launch](), set(needed)
+    for launch in reversed(launches):
+        if not needed.isdisjoint([*launch.made.values(), *(launch.used if launch.may_write else ())]):
+            live.insert(0, launch)
+            needed |= launch.used
+    return live
+
+
+def _laid_out(tape: Tape, launches: list[Launch], storages: Collection[int]) -> tuple[dict[int, int], int, int]:
     """Returns each storage's offset in a workspace, its size, and that of its front, which starts at zero.
 
     Storages that no launch needs at the same time share memory. The largest are placed first.
     """
     lives: dict[int, range] = {}
-    for i, launch in enumerate(tape.launches):
+    for i, launch in enumerate(launches):
         for storage in launch.used:
             lives[storage] = range(0 if storage in tape.zeroed else lives.get(storage, [i])[0], i + 1)
     placed: dict[int, range] = {}

@@ -1,6 +1,7 @@
 """Writes down the ops and kernels that a function launches, with each tensor as a view of a numbered storage."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class Launch(NamedTuple):
     used: set[int]  # storages
     made: dict[int, int]  # the new storage of each result that has one
     by_address: bool  # whether addresses will do for tensors
+    may_write: bool = True  # to the storages that it uses
 
 
 class Tape(private.ThreadMode):
@@ -54,6 +56,7 @@ class Tape(private.ThreadMode):
         self._numbers: dict[StorageWeakRef, int] = {}
         for x in inputs:
             self._add(x)
+        self.inputs = len(self.first_views)
 
     def __enter__(self) -> "Tape":
         self._token = watcher.set(self)
@@ -79,8 +82,7 @@ class Tape(private.ThreadMode):
                 launch = Launch(torch.zeros, (result.shape,), kind, set(), launch.made, False)
             else:
                 launch = Launch(torch.empty_strided, (result.shape, result.stride()), kind, set(), launch.made, False)
-        if launch.made or private.schema(op).is_mutable:  # the rest are views
-            self.launches.append(launch)
+        self.launches.append(launch._replace(may_write=private.schema(op).is_mutable))
         return result
 
     def __call__(self, kernel: Any, programs: int, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -119,10 +121,10 @@ class Tape(private.ThreadMode):
         return len(self.first_views) - 1
 
 
-def _launcher(compiled: Any, programs: int) -> Callable[[int, tuple[Any, ...]], None]:
-    """Launches a kernel that has run before, as Inductor does: with no metadata for Triton's hooks, and no hooks."""
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-    return lambda stream, arguments: run(programs, 1, 1, stream, function, metadata, None, None, None, *arguments)
+def _launcher(compiled: Any, programs: int) -> Callable[..., Callable[[], None]]:
+    """Binds a kernel that has run before to a stream and arguments. Like Inductor, it leaves out Triton's hooks."""
+    run, rest = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    return lambda stream, arguments: functools.partial(run, programs, 1, 1, stream, *rest, *arguments)
 
 
 def _storage(x: Tensor) -> StorageWeakRef:

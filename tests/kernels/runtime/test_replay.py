@@ -85,6 +85,21 @@ def test_inputs_that_stop_sharing_a_storage():
         )
 
 
+def test_ops_that_nothing_reads_are_left_out_and_writes_to_inputs_are_not():
+    for x in torch.randn(4, 3).unbind():
+        x, want = x.clone(), x + 1
+
+        def function(x=x):
+            (x * 3).sqrt_()
+            x[:].add_(torch.zeros(3).fill_(1))
+            return {}
+
+        replay.run(function, (), {"x": x})
+        assert torch.equal(x, want)
+    (found,) = replay.known.values()
+    assert found.valid and len(found.launches) == 3
+
+
 @pytest.mark.parametrize("fault", ["reads a value", "uses another tensor"])
 def test_what_cannot_be_repeated_runs_as_it_is(fault):
     for x in map(torch.tensor, ([1.0], [2.0], [3.0], [4.0])):
