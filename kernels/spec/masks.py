@@ -44,6 +44,10 @@ class Mask:
         return Mask(values, labels, bounds, causal, largest.where((largest <= HIDING_BIAS) & largest.isfinite(), 0))
 
     @property
+    def is_empty(self) -> bool:
+        return self.values is None and not self.depends_on_query
+
+    @property
     def depends_on_query(self) -> bool:
         return self.causal or self.may_pack
 

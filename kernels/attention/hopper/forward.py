@@ -85,8 +85,7 @@ def enter_queries(call, sizes, work_tile, offset, first_turn, C: gl.constexpr):
             exists *= gl.load(call.active + b * sizes.heads + h).to(gl.int32)
             seqlen_q *= exists
         loop = Loop(loop.entries, loop.full * exists, loop.summary * exists, loop.end * exists, loop.first_summary)
-    if C.sloped:
-        loop = Loop(loop.entries, loop.full, loop.summary, loop.end + 1, loop.first_summary)
+    loop = Loop(loop.entries, loop.full if C.partial else 0, loop.summary, loop.end + C.sloped, loop.first_summary)
     key_head = h.to(gl.int32) // sizes.group
     work = Work(b, h, key_head.to(gl.int64), seqlen_q, sizes.seqlen_k, sizes.scale, first_row, row)
     return work, Feed(loop, b.to(gl.int32), key_head, sizes.seqlen_k, first_turn)
@@ -135,7 +134,7 @@ def _attend(call, work, queries, shared, feed, keys, values, buffers, C: gl.cons
                 shared.loop.end, FULL, C,
             )  # fmt: skip
     OWN: gl.constexpr = C.own
-    for kind in gl.static_range(PARTIAL, (SUMMARY if C.summaries else FULL) + 1):
+    for kind in gl.static_range(PARTIAL if C.partial else FULL, (SUMMARY if C.summaries else FULL) + 1):
         first, end = tiles_of(feed.loop, kind)
         if kind == SUMMARY:
             end -= C.sloped
@@ -224,7 +223,8 @@ def configure(problem: Problem) -> Config:
 
 def forward(problem: Problem, out: Tensor, lse: Tensor) -> None:
     batch, heads = problem.q.shape[:2]
-    config = dataclasses.replace(configure(problem), selective=problem.active is not None)
+    partial = not (problem.is_narrow and problem.mask.is_empty)
+    config = dataclasses.replace(configure(problem), selective=problem.active is not None, partial=partial)
     lists = build_lists(problem.blocks, paired=config.paired, problem=problem)
     prepared = prepare(problem)
     streamed = [describe(x, config, by_block=True) for x in (prepared.k, prepared.v)]

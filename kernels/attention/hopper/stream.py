@@ -49,6 +49,7 @@ class Config:
     overlap: bool = False  # whether the softmax is held ahead of the wait for the last tile's product
     grouped: bool = False  # whether a loop runs through several heads
     sloped: bool = False  # whether a loop's last tile is the summaries' slope
+    partial: bool = True  # whether partial tiles have a loop. If not, a ragged end is in the first full one
     selective: bool = False  # whether only some heads are active
     stride: int = 1  # 2 where the groups take turns in the pipeline
     noted: bool = False  # whether each streamed token brings one number in fp32
