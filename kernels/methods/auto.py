@@ -5,7 +5,7 @@ Summary keys follow Sol-Attn and PISA, and their variance term DecoupAttn.
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -147,8 +147,11 @@ class Auto(Method):
         rows = rows.reshape(batch, heads, -1)[..., : _reads(request).capacity(seqlen_q)]
         return Carried(orders[0], orders[1], bits, exact_rows=rows)
 
+    def variant(self, request: Request) -> Hashable:
+        return _is_fine(request)
+
     def self_test(self, planner: Planner, like: Request) -> None:
-        check_auto(self, planner, like)
+        check_auto(self, planner, like, _is_fine(like))
 
 
 def _is_exact(request: Request) -> bool:
@@ -159,14 +162,13 @@ def _is_ordered(request: Request) -> bool:
     return not _is_exact(request) and request.mask.allows_reordering(request.k.shape[1])
 
 
-def _sub_block(request: Request) -> int:
+def _is_fine(request: Request) -> bool:
     """Finer scores fit the call that they were made for, and not the steps after it."""
-    is_fine = request.target is not None and not request.carries and request.k.shape[2] <= FINE_KEYS
-    return FINE_SUB_BLOCK if is_fine else SUB_BLOCK
+    return request.target is not None and not request.carries and request.k.shape[2] <= FINE_KEYS
 
 
 def _ordered(request: Request, planner: Planner) -> Carried:
-    return Carried(*find_orders(request, planner)) if _is_ordered(request) else Carried()
+    return Carried(*find_orders(request, planner, _is_fine(request))) if _is_ordered(request) else Carried()
 
 
 def _sloped(request: Request) -> Sloped | None:
@@ -196,9 +198,12 @@ def _summarised(request: Request, carried: Carried, planner: Planner) -> tuple[P
 
 def _selected(request: Request, plan: Plan, states: Tensor, planner: Planner) -> Plan:
     """Scores the blocks, and keeps as many as the target or `keep` asks for."""
-    problem, summarised, carried, sub = plan.problem, plan.summarised, plan.carried, _sub_block(request)
+    problem, summarised, carried = plan.problem, plan.summarised, plan.carried
+    sub = FINE_SUB_BLOCK if _is_fine(request) else SUB_BLOCK
     assert summarised is not None
-    query_means, odd = planner.pool_queries(problem, summarised.clusters, reads := _reads(request), sub)
+    # With a target, the highest priorities are left for the rows that the kernel shows to be at risk.
+    highest = planning.PRIORITIES if request.target is None else planning.RISK_PRIORITY
+    query_means, odd = planner.pool_queries(problem, summarised.clusters, reads := _reads(request), sub, highest)
     keys = planner.pool_keys(problem, summarised.clusters, carried.k_order, sub)
     _add_bias(problem, keys, sub)
     ranking = planner.rank_blocks(problem, query_means, keys, states, _pins(request, problem, carried), sub)
@@ -209,8 +214,7 @@ def _selected(request: Request, plan: Plan, states: Tensor, planner: Planner) ->
         shares = shares_by_row(choice.shares, aim.segments)
         carried, plan = carried._replace(outliers=outliers, native=choice.native), plan._replace(shares=shares)
     else:  # the exact rows count in `keep`, so they are picked now
-        problem.exact_rows, taken = planner.pick(odd, budget)
-        shares = torch.rsub(taken[..., None].float(), request.settings.keep or 1, alpha=1 / request.q.shape[2])
+        problem.exact_rows, shares = planner.pick(odd, budget, request.settings.keep or 1)
     blocks, bits = planner.keep_best(problem, states, ranking, shares)
     problem.blocks = _with_bias(request, problem, blocks)
     return plan._replace(carried=carried._replace(bits=bits))

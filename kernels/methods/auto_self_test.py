@@ -21,7 +21,7 @@ TOKENS = 2048
 TARGET, KEEP, SOFTCAP = 0.05, 0.4, 10.0
 
 
-def check_auto(method: Method, planner: Planner, like: Request) -> None:
+def check_auto(method: Method, planner: Planner, like: Request, is_fine: bool) -> None:
     """Shuffled clusters, which only a working order and ranking can attend to sparsely and well.
 
     The request has the real one's options, so that both need the same compiled kernels. Attention runs on the CPU.
@@ -42,7 +42,7 @@ def check_auto(method: Method, planner: Planner, like: Request) -> None:
         if like.mask.has_key_bias and like.mask.values is not None:
             bias = torch.rand(bias.shape, generator=generator).to(like.mask.values.dtype)
             mask = Mask.of(bias.to(device), None, None, False, TOKENS)
-        request = Request(keys, keys, v.to(device), 8.0, mask, settings, hints=hints)
+        request = Request(keys, keys, v.to(device), 8.0, mask, settings, hints=hints, carries=not is_fine)
         request.softcap = like.softcap and SOFTCAP
         request.target = None if like.target is None else torch.full((1,), TARGET).to(device)
         want = (capped(k.float() @ k.float().mT * 8.0, request.softcap) + bias).softmax(3) @ v.float()

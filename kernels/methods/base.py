@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -103,6 +103,10 @@ class Method(abc.ABC):
     def rebuild(self, request: Request, blocks: Tensor, saved: Tensor) -> Plan:
         """The forward pass's plan, for the backward pass."""
         return Plan(request.problem(blocks))
+
+    def variant(self, request: Request) -> Hashable:
+        """Tells apart the requests for which `plan` takes other kernels, though their settings are the same."""
+        return None
 
     def self_test(self, planner: Planner, like: Request) -> None:
         """Raises a SelfTestError unless the stages that `plan` uses work on the device of `like`."""

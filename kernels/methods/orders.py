@@ -14,11 +14,12 @@ from ..spec.pattern import token_flags
 from ..spec.planning import ORDINARY, PADDING, PROTECTED, TRIAL_RUN, Description
 from ..spec.request import Request
 
-# Twice the directions nearly double the sort's time. That pays in a generation, where one order serves many calls.
-DIRECTIONS, DIRECTIONS_WITH_GRID = 8, 16
+# Twice the directions nearly double the sort's time. That pays in a generation, where one order serves many calls,
+# and in a short call, which keeps a large share of its blocks.
+DIRECTIONS, MORE_DIRECTIONS = 8, 16
 
 
-def find_orders(request: Request, planner: Planner) -> tuple[Tensor, Tensor | None]:
+def find_orders(request: Request, planner: Planner, is_fine: bool) -> tuple[Tensor, Tensor | None]:
     """Returns the keys' order and the queries'. Self-attention has only one, which keeps its diagonal."""
     q, k, tokens, valid = request.q, request.k, request.k.shape[2], request.mask.valid_keys(request.k.shape[1])
     classes, grid, start = _classes(request, tokens, valid), request.hints.grid, request.hints.grid_start
@@ -31,13 +32,13 @@ def find_orders(request: Request, planner: Planner) -> tuple[Tensor, Tensor | No
         return (orders[0].clone(), orders[1].clone()) if request.carries else orders  # each is half of its storage
     if grid and start + math.prod(grid) <= tokens:
         content, cubes = (
-            by_content(classes, "qk", DIRECTIONS_WITH_GRID, grid, start),
+            by_content(classes, "qk", MORE_DIRECTIONS, grid, start),
             planner.cube_order(grid, start, k),
         )
         if classes is not None:
             cubes = cubes[0, 0][classes[:, :, cubes[0, 0]].argsort(dim=2, stable=True)]
     else:
-        content, cubes = by_content(classes, "qk", DIRECTIONS), None
+        content, cubes = by_content(classes, "qk", MORE_DIRECTIONS if is_fine else DIRECTIONS), None
     given = None if classes is None else classes.argsort(dim=2, stable=True).int()
     return planner.choose_order(q, k, valid, content, given, cubes) if tokens >= TRIAL_RUN else content, None
 

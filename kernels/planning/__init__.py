@@ -63,8 +63,10 @@ class Summarise(Protocol):
 
 
 class Score(Protocol):
-    def pool_queries(self, problem: Problem, clusters: Clusters, reads: Reads, sub: int) -> tuple[Tensor, Priorities]:
-        """Returns the mean of every `sub` queries, and how much each row needs to be exact, by its query alone."""
+    def pool_queries(
+        self, problem: Problem, clusters: Clusters, reads: Reads, sub: int, highest: int
+    ) -> tuple[Tensor, Priorities]:
+        """Returns the mean of every `sub` queries, and each row's priority by its query alone, up to `highest`."""
 
     def pool_keys(self, problem: Problem, clusters: Clusters, order: Tensor | None, sub: int) -> Pooled:
         """Returns the statistics of every `sub` keys."""
@@ -92,8 +94,11 @@ class Mend(Protocol):
     def watch(self, problem: Problem, clusters: Clusters, outliers: Tensor, reads: Reads, lse: Tensor) -> Priorities:
         """Rates how much each row needs to be exact, once the forward pass has run."""
 
-    def pick(self, priorities: Priorities, budget: Budget) -> tuple[Tensor, Tensor]:
-        """Returns int32 (batch, heads, capacity), the highest priorities' slots and then -1s; and their count."""
+    def pick(self, priorities: Priorities, budget: Budget, share: float = 1.0) -> tuple[Tensor, Tensor]:
+        """Returns int32 (batch, heads, capacity), the highest priorities' slots and then -1s.
+
+        The second result, (batch, heads, 1), is what they leave of a `share` of all the slots.
+        """
 
     def mend(
         self, problem: Problem, summarised: Summarised, aim: Aim | None, out: Tensor, lse: Tensor

@@ -30,6 +30,11 @@ def current() -> Card:
     return _of(torch.cuda.current_device()) if torch.cuda.is_initialized() else NO_CARD
 
 
+def fewer_registers(width: int) -> dict[str, int]:
+    """Launch options for a kernel that waits on memory: at 168 registers, three programs fit where two did."""
+    return {} if torch.version.hip or width > 128 else {"maxnreg": 168}
+
+
 @functools.cache
 def _of(device: int) -> Card:
     major, minor = torch.cuda.get_device_capability(device)

@@ -54,3 +54,8 @@ def load_moment(clusters, key_head, ROW: tl.constexpr, dims, HEAD_DIM: tl.conste
 def load_table(table, rows, dims, HEAD_DIM: tl.constexpr):
     """Rows of a contiguous table, with zeros past its width."""
     return tl.load(table + rows[:, None] * HEAD_DIM + dims[None, :], mask=dims[None, :] < HEAD_DIM, other=0.0)
+
+
+@triton.jit
+def store_table(table, rows, valid, dims, HEAD_DIM: tl.constexpr, x):
+    tl.store(table + rows[:, None] * HEAD_DIM + dims[None, :], x, mask=valid[:, None] & (dims[None, :] < HEAD_DIM))

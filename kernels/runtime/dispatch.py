@@ -108,7 +108,7 @@ def plan(request: Request) -> Plan:
     if request.settings.precision == INT8.name:
         request = in_precision(request, card_for(request.q).eight_bits)
     method, q, settings = method_of(request.settings), request.q, request.settings
-    variant = (method.name, q.dtype, q.shape[3], request.v.shape[3], settings.block_size)
+    variant = (method.name, method.variant(request), q.dtype, q.shape[3], request.v.shape[3], settings.block_size)
     stages = (request.target is None, request.carries, PRECISIONS[settings.precision], request.softcap is None)
     return _planned(
         q,

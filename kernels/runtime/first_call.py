@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -9,12 +10,13 @@ from typing import Any
 import torch
 
 from .. import private
+from ..methods import method_of
 from ..spec.launches import watcher
 from ..spec.request import Request
 from . import dispatch
 from .tape import ALLOCATIONS
 
-THREADS = 12
+THREADS = 6  # tracing holds the GIL, so with more of them the longest kernel only starts later
 
 prepared: set[Hashable] = set()
 
@@ -23,8 +25,8 @@ def prepare(job: str, request: Request, function: Callable[[], Any]) -> None:
     """`function` does the named job for the request, and changes nothing but the outputs that the real call fills."""
     q, settings = request.q, request.settings
     sizes = (q.shape[3], request.v.shape[3], settings.block_size)
-    reuse = (request.carries, request.carried is None, request.is_trusted)
-    stages = (settings.preset, settings.precision, request.target is None, *reuse)
+    variant = method_of(settings).variant(request)
+    stages = (settings.preset, variant, settings.precision, request.target is None, request.carries)
     kind = (job, q.device, q.dtype, *sizes, *stages, request.mask.kind, request.hints.grid, request.softcap is None)
     if kind in prepared or dispatch.forced or dispatch.fastest(q) == "plain" or not private.has_thread_modes():
         return
@@ -60,12 +62,18 @@ class _ZeroedAllocations(private.ThreadMode):
         return result.zero_() if op.overloadpacket.__name__ in ALLOCATIONS else result
 
 
+def _is_quick(compiler: Any) -> bool:
+    """The attention kernels take longest to compile."""
+    return not re.search("forward|backward", compiler.func.__self__.__name__)
+
+
 def _compile(compilers: list[Callable[[], Any]], device: torch.device) -> None:
     import triton
 
     with ThreadPoolExecutor(THREADS, initializer=torch.cuda.set_device, initargs=(device,)) as pool:
         with triton.AsyncCompileMode(pool, ignore_errors=True):
-            for compiler in compilers:
+            for compiler in sorted(compilers, key=_is_quick):
                 compiler()
-        # Asking a kernel for a grid builds its launcher, for which Triton 3.6 runs a C compiler.
+    # Asking a kernel for a grid builds its launcher, for which Triton 3.6 runs a C compiler.
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool:
         list(pool.map(lambda kernel: kernel[1, 1, 1], {compiler() for compiler in compilers}))

@@ -83,7 +83,7 @@ def _attend(request: Request, out: Tensor, lse: Tensor, recorder: records.Record
     if fp32.is_rounded(request):
         return fp32.attend(request, out, lse, functools.partial(_attend, recorder=recorder))
 
-    def attend(recorder: records.Recorder | None = None) -> Tensors:
+    def attend(request: Request = request, recorder: records.Recorder | None = None) -> Tensors:
         plan, path = dispatch.solve(request, out, lse)
         found = reuse.conclude(request, plan, out, lse) if request.carries else {}
         if recorder:
@@ -92,5 +92,5 @@ def _attend(request: Request, out: Tensor, lse: Tensor, recorder: records.Record
             found["pattern"], found["saved"] = results(request, plan)
         return found
 
-    first_call.prepare("forward", request, attend)
-    return attend(recorder) if recorder else replay.call(attend, request, {"out": out, "lse": lse})
+    first_call.prepare("forward", request, lambda: reuse.rehearse(request, attend))
+    return attend(request, recorder) if recorder else replay.call(attend, request, {"out": out, "lse": lse})

@@ -7,6 +7,7 @@ next step plans again.
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,6 +71,18 @@ def conclude(request: Request, plan: Plan, out: Tensor, lse: Tensor) -> Tensors:
     return {name: x for name, x in found.items() if x is not None}
 
 
+def rehearse(request: Request, run: Callable[[Request], Tensors]) -> None:
+    """Runs a call and the one that would reuse its plan, so that a warm-up meets the kernels of both."""
+    found = run(request)
+    if request.carries and (state := _state_in(found, request)):
+        run(dataclasses.replace(request, carried=state, is_trusted=True))
+
+
+def _state_in(found: Tensors, request: Request) -> Any:
+    kind = method_of(request.settings).carried_type
+    return kind(**state) if (state := {name: found[name] for name in kind._fields if name in found}) else None
+
+
 def _costs(plan: Plan) -> Tensor | None:
     """Returns a new plan's shares of the blocks as shares of SDPA's time, which is less for a head in 8 bits."""
     if plan.shares is None or plan.native is None or plan.problem.precision.values is None:
@@ -87,9 +100,12 @@ def as_computed(request: Request, plan: Plan, found: Tensors) -> Plan:
 
 
 def _catch_up(request: Request, slot: Slot) -> None:
-    """Acts on what earlier steps have measured. Each plan in a row that gains nothing doubles the rest."""
+    """Acts on what earlier steps have measured, and this one too if the host would wait anyway.
+
+    Each plan in a row that gains nothing doubles the rest.
+    """
     history, queries = slot.history, max(request.q.shape[2], GPU_TOKENS)
-    for step, name, x in history.read_before(slot.step):
+    for step, name, x in history.read_before(slot.step + (not history.has_held)):
         if name == "shares":
             gains = float(x.mean()) + CALL_QUERIES / queries < 1 / request.hints.dense_speed
             steps = 2 * len(history.rest) or max(slot.store.refresh_steps, round(PLAN_QUERIES / queries / RESTING_COST))
@@ -104,8 +120,8 @@ def _attend_branch(request: Request, out: Tensor, lse: Tensor, slot: Slot, run: 
     carried = slot.read(method)
     is_trusted = carried is not None and history.has_held and _waiting_costs(out)
     found = run(request := dataclasses.replace(request, carried=carried, is_trusted=is_trusted), out, lse)
-    if state := {name: found[name] for name in method.carried_type._fields if name in found}:
-        slot.write(method, method.carried_type(**state))
+    if state := _state_in(found, request):
+        slot.write(method, state)
     if "shares" in found:
         history.leave(slot.step, "shares", found["shares"])
     elif "stale" in found and is_trusted:

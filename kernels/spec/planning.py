@@ -11,8 +11,9 @@ from .summaries import Clusters, Summaries
 SAMPLES = 512  # tokens behind each statistic of a head
 GOLDEN = 40503  # 65536 over the golden ratio
 MEMBERS = 4  # the query heads of a group that its keys' directions are fitted to
-SUBSPACE_ROUNDS = 3
-SPLIT_ROUNDS = 3
+SUBSPACE_ROUNDS = 2
+WHITENING = 0.3  # a feature is divided by this power of its standard deviation, so that weak directions count too
+SPLIT_ROUNDS = 4
 WINDOW = 512  # longer runs are cut on multiples of this; shorter ones are halved
 PROTECTED, ORDINARY, PADDING = 0, 1, 2  # classes of token, which sort in this order whatever their content
 TRIAL_RUNS, TRIAL_RUN = 16, 128  # an order is judged on so many runs of so many tokens
@@ -21,14 +22,14 @@ TRIAL_SAMPLES = 64  # tokens of the other side, for each run
 # with a grid the call is part of a generation, in which a fixed order repeats its errors at every step.
 HANDICAP, HANDICAP_WITH_GRID = 0.9, 1.25
 
-POSITION_WEIGHT, LARGEST_POSITION_WEIGHT = 0.55, 4.0  # see `position_weight`
+POSITION_WEIGHT, LARGEST_POSITION_WEIGHT = 0.55, 4.0  # see `reference/statistics.py`
 LOCALITY_QUERIES = 64
 
 # Exact rows and outlying keys. Each has a priority, and those with the highest are picked.
 PRIORITIES = 16  # 0 is never picked, and the highest is for the rows that users read
 SPAN = 128  # tokens whose priorities are counted together
 ODD_RATIO, ODD_PRIORITY = 2.0, 5  # a row this many times the typical squared distance from its centre is odd
-RISK_PRIORITY, LEAST_RISK = 11, 2.0**-8  # the priority of a risk of 1, which no odd row exceeds. It is 1 an octave
+RISK_PRIORITY, LEAST_RISK = 11, 2.0**-8  # the priority of a risk of 1. It rises by 1 an octave
 MISSED_WEIGHT = 1 / 8  # on an outlying key in a dropped block, is a risk of 1. The risk grows as its square
 SHARE_RISK = 0.05  # a row's risk, for each unit of its summaries' share and of its logits' spread inside a block
 ODD_ROWS = 48  # may be exact at any priority. From ODD_PRIORITY on, the number doubles with every second one
@@ -38,7 +39,7 @@ SURE_SHARE = 0.75  # of a priority's budget: odd rows that fit in it will be exa
 
 # Score
 SUB_BLOCK, FINE_SUB_BLOCK = 16, 8  # tokens that are pooled into one
-LARGEST_BOOST = 8.0  # cap on the spread that is added to a sub-block's logit
+BOOST, LARGEST_BOOST = 1.75, 8.0  # a sub-block's logit gains so many times its spread, about its best key's lead
 SMALLEST_SPREAD = 1e-3
 RANKS = 256  # a score is stored as one byte: 0 for a hidden block, 255 for one that must be kept
 RANK_SHIFT, RANK_OFFSET = 21, 300  # a squared fp32 score's top bits: 8 ranks to an octave, and 208 for a score of 1
@@ -66,7 +67,7 @@ RECORD = 64  # the most keys whose sums a probe stores as one
 
 def row_shards(keys: int) -> int:
     """Programs that share the keys of an exact row."""
-    return max(1, min(32, keys // 512))
+    return max(1, min(16 if keys <= 2**16 else 32, keys // 1024))
 
 
 def slope_shards(keys: int) -> int:
@@ -87,14 +88,6 @@ def counted_every(ranks: Tensor) -> int:
 def grid_variance(grid: Grid) -> float:
     """The mean squared distance of a grid's tokens from its centre."""
     return max(sum(size**2 - 1 for size in grid) / 12, 1e-3)
-
-
-def position_weight(locality: Tensor) -> Tensor:
-    """The position's weight in an order, over that of all the content.
-
-    `locality` is the mean squared distance from a query to the keys that it attends to, over that to any key.
-    """
-    return (POSITION_WEIGHT * (1 / locality.nan_to_num(1).clamp(1e-4, 1) - 1).sqrt()).clamp(max=LARGEST_POSITION_WEIGHT)
 
 
 class Statistics(NamedTuple):
@@ -176,7 +169,7 @@ class Summarised(NamedTuple):
     v: Tensor
     summaries: Summaries
     clusters: Clusters
-    value_norms: Tensor  # fp32 (batch, key heads, keys): each value's squared distance from their mean
+    value_norms: Tensor  # fp32 (batch, key heads, keys in whole spans): each value's squared distance from their mean
     sloped: Sloped | None
 
 

@@ -100,6 +100,17 @@ def test_a_rehearsal_finds_every_kernel_of_a_first_call(name, monkeypatch):
     assert [found["repr"] for found in compiled] == []
 
 
+def test_the_first_call_of_a_generation_compiles_for_its_later_steps(monkeypatch):
+    import triton
+
+    tensors, steps, compiled = on_card(clustered(1, 2, 3100, 88)), sc.Steps(4, dense_steps=0), []
+    for index in range(4):
+        with steps.step(index):
+            sc.attention(*tensors, min_tokens=0)
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **found: compiled.append(found))
+    assert [found["repr"] for found in compiled] == []
+
+
 def test_the_order_is_the_same_on_a_full_card():
     """Its programs wait for each other, so a missing fence would show here."""
     q, k = torch.randn(2, 2, 20, 40000, 64, dtype=torch.bfloat16, device="cuda")

@@ -149,7 +149,7 @@ def find_clusters(problem: Problem, k_order: Tensor | None, valid: Tensor | None
     clusters = Clusters(centres, *(q.new_empty(shape, dtype=torch.float32) for shape in shapes))
     sparse_attn_clusters[batch * (heads * summaries.CLUSTERS + 3 * key_heads)](
         *map(strided, (q, k, v, problem.q_order, k_order, valid)), clusters, key_heads, problem.group, seqlen_q,
-        seqlen_k, *problem.head_sizes, num_warps=4 if max(problem.head_sizes) <= 128 else 8,
+        seqlen_k, *problem.head_sizes, num_warps=4 if max(problem.head_sizes) <= 64 else 8,
     )  # fmt: skip
     return clusters
 

@@ -16,18 +16,17 @@ from ...primitives.sample import spread_out
 from ...primitives.tiles import (
     LOG2E,
     NO_MAXIMUM,
-    ROW_PARTS,
     address,
     apply_mask,
     capped,
     load_rows,
+    load_run,
     mask_arguments,
     online_softmax,
     place,
     quantize_queries,
     scratch_dtype,
     strided,
-    thread_sums,
     tokens_in,
 )
 from ...spec import planning
@@ -35,6 +34,7 @@ from ...spec.pattern import cdiv
 from ...spec.planning import Aim, Summarised
 from ...spec.problem import Problem
 
+SPAN = tl.constexpr(planning.SPAN)
 MOST_SHARDS = tl.constexpr(planning.row_shards(2**30))
 
 
@@ -104,29 +104,27 @@ def sparse_attn_exact_rows(
         if int8 is not None:
             queries, q_scales, _offset = quantize_queries(queries, int8.centre, b, key_head, dims)
         row_max, row_sum = tl.full([ROWS], NO_MAXIMUM, tl.float32), tl.zeros([ROWS], tl.float32)
-        scale_log2, acc, norms = (
-            row_sum + scale * LOG2E,
-            tl.zeros([ROWS, VALUE_DIM_PADDED], tl.float32),
-            tl.zeros([ROWS, ROW_PARTS], tl.float32),
-        )
+        scale_log2, norms, acc = row_sum + scale * LOG2E, row_sum, tl.zeros([ROWS, VALUE_DIM_PADDED], tl.float32)
         records, tiles = head * (probes.count + capacity) + entries, tl.cdiv(seqlen_k, KEYS)
         if block_sums is not None:
             mean = tl.load(value_means + head // group * VALUE_DIM + value_dims, value_dims < VALUE_DIM, 0.0)
             mean = folded(acc + mean[None, :], entries, FOLD)
+        lanes, value_norms = tl.arange(0, KEYS), value_norms + head // group * tl.cdiv(seqlen_k, SPAN) * SPAN
         for tile in range(shard * tiles // shards, (shard + 1) * tiles // shards):
-            columns = tile * KEYS + tl.arange(0, KEYS)
-            keys = load_rows(k, b, key_head, columns, columns < seqlen_k, dims, HEAD_DIM)
+            first = tl.cast(tile * KEYS, tl.int32)
+            keys = load_run(k, b, key_head, first, lanes, seqlen_k, dims, HEAD_DIM)
+            if probes.count > 0:
+                of_keys = tl.load(value_norms + first + lanes)
             if int8 is None:
                 s = capped(tl.dot(queries, keys.T), cap)
             else:
-                k_scale = tl.load(address(int8.key_scales, b, key_head, tl.cast(tile * KEYS // BLOCK_K, tl.int32)))
+                k_scale = tl.load(address(int8.key_scales, b, key_head, first // BLOCK_K))
                 s = tl.dot(queries, keys.T, out_dtype=tl.int32).to(tl.float32) * (q_scales * k_scale)[:, None]
-            s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], seqlen_q, seqlen_k, scale)
+            s = apply_mask(s, mask, b, h, rows[:, None], (first + lanes)[None, :], seqlen_q, seqlen_k, scale)
             p, alpha, row_max, unrounded_sum = online_softmax(s, row_max, row_sum, scale_log2)
             if probes.count > 0:
-                of_keys = tl.load(value_norms + head // group * seqlen_k + columns, mask=columns < seqlen_k, other=0.0)
-                norms = norms * alpha[:, None] + thread_sums(p * of_keys[None, :])
-            values = load_rows(v, b, key_head, columns, columns < seqlen_k, value_dims, VALUE_DIM)
+                norms = norms * alpha + tl.sum(p * of_keys[None, :], 1)
+            values = load_run(v, b, key_head, first, lanes, seqlen_k, value_dims, VALUE_DIM)
             if block_sums is None:
                 acc, row_sum = tl.dot(p.to(values.dtype), values, acc * alpha[:, None]), unrounded_sum
             else:  # the weights are summed as they were rounded, or an offset in the values would pass for an error
@@ -142,7 +140,7 @@ def sparse_attn_exact_rows(
         )
         tl.store(parts.softmaxes + 3 * records, row_sum, mask=slots >= 0)
         tl.store(parts.softmaxes + 3 * records + 1, row_max, mask=slots >= 0)
-        tl.store(parts.softmaxes + 3 * records + 2, tl.sum(norms, 1), mask=slots >= 0)
+        tl.store(parts.softmaxes + 3 * records + 2, norms, mask=slots >= 0)
 
 
 @Kernel

@@ -11,10 +11,10 @@ from ...primitives.tiles import dot, finite, flagged, load_rows, place, scratch_
 from ...spec import planning
 from ...spec.pattern import cdiv, padded
 from ...spec.planning import Description
-from .statistics import locality, sample_statistics, table_of
+from .statistics import position_weights, sample_statistics, table_of
 
 COLUMNS = tl.constexpr(16)  # of a basis while it is sought: the least that a product takes, and the most directions
-SUBSPACE_ROUNDS = tl.constexpr(planning.SUBSPACE_ROUNDS)
+SUBSPACE_ROUNDS, WHITENING = tl.constexpr(planning.SUBSPACE_ROUNDS), tl.constexpr(planning.WHITENING)
 MEMBERS = tl.constexpr(planning.MEMBERS)
 
 
@@ -86,9 +86,11 @@ def sparse_attn_directions(statistics, scratch, bases, offsets, variances, group
         a /= tl.max(tl.abs(a), 0)[None, :] + 1e-30
         w = _times(other, others, mean_weight, a, scratch, TILE)
         w = dot(w, _orthonormaliser(dot(a.T, w), DIRECTIONS))
+    along = tl.abs(tl.sum(w * _times(own, 1, 0.0, w, scratch, TILE), 0))
+    factors = tl.exp2(tl.log2(along + 1e-6 * tl.max(along, 0) + 1e-30) * (-WHITENING / 2))
     if variances is not None:
-        tl.store(variances + program, tl.sum(w * _times(own, 1, 0.0, w, scratch, TILE)))
-    w = w.to(bases.dtype.element_ty)
+        tl.store(variances + program, tl.sum(along * factors * factors, 0))
+    w = (w * factors[None, :]).to(bases.dtype.element_ty)
     bases += program * HEAD_DIM_PADDED * FEATURES
     tl.store(bases + entries, w, mask=used)
     tl.store(bases + (entries ^ DIRECTIONS), tl.zeros_like(w), mask=used)  # the other side's features
@@ -148,7 +150,7 @@ def describe_tokens(q: Tensor, k: Tensor, valid: Tensor | None, description: Des
         directions, TILE=min(width, 4096 // width), num_stages=2,
     )  # fmt: skip
     q = q[:, ::group] if group > 1 else q
-    weights = planning.position_weight(locality(q, k, valid, description)) if grid else None
+    weights = position_weights(q, k, valid, description) if grid else None
     length, grid = seqlen_k if "k" in roles else q.shape[2], grid or (1, 1, 1)
     features = k.new_empty(batch, heads, length, 2 * directions, dtype=scratch_dtype(k))
     sparse_attn_features[batch * heads * cdiv(length, 64)](

@@ -63,12 +63,12 @@ def main_direction(y, valid, count, span):
     weights = valid.to(tl.float32)
     mean = over_run(tl.sum(y * weights[:, :, None], 1), span) * (1 / count)
     y -= mean[:, None, :]
-    distance = tl.sum(y * y, 2) * weights
-    # Start from the farthest token. The factors keep opposite tokens that tie from cancelling.
-    factors = tl.arange(1, y.shape[0] * y.shape[1] + 1).reshape(valid.shape) * weights
-    side = tl.where(distance == over_run(tl.max(distance, 1), span, True)[:, None], factors, 0)
-    direction, along = mean, side
-    for _ in range(SPLIT_ROUNDS + 1):
+    widths = over_run(tl.sum(tl.abs(y) * weights[:, :, None], 1), span)
+    widths = tl.where(tl.arange(0, y.shape[2])[None, :] < y.shape[2] - 3, widths, -1)  # see `reference/order.py`
+    direction = (widths == tl.max(widths, 1)[:, None]).to(tl.float32)
+    along = tl.sum(y * direction[:, None, :], 2)
+    side = tl.where(along > 0, weights, -weights)
+    for _ in range(SPLIT_ROUNDS):
         direction = over_run(tl.sum(y * side[:, :, None], 1), span)
         along = tl.sum(y * direction[:, None, :], 2)
         side = tl.where(along > 0, weights, -weights)

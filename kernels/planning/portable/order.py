@@ -169,7 +169,7 @@ def content_order(
         progress = order.new_zeros(1 + (batch * heads << levels))
         sparse_attn_split_runs[2 * parts](
             features, classes_argument, orders, bins, histograms, progress, batch * heads, heads, length, levels,
-            spread, size, num_warps=size // 4,
+            spread, size, num_warps=4,
         )  # fmt: skip
     sparse_attn_split_windows[batch * heads * windows](
         features, classes_argument, order, heads, length, size, size // 8, num_warps=size // 8

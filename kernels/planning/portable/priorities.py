@@ -14,7 +14,6 @@ from ...spec.planning import Budget, Priorities
 
 PRIORITIES, SPAN = tl.constexpr(planning.PRIORITIES), tl.constexpr(planning.SPAN)
 ODD_RATIO, ODD_PRIORITY = tl.constexpr(planning.ODD_RATIO), tl.constexpr(planning.ODD_PRIORITY)
-RISK_PRIORITY = tl.constexpr(planning.RISK_PRIORITY)
 SPANS = tl.constexpr(16)  # that one program picks from
 CHUNK = tl.constexpr(256)
 
@@ -36,10 +35,10 @@ def typical_spread(clusters, head, group, seqlen_q, HEAD_DIM: tl.constexpr, HEAD
 
 
 @triton.jit
-def odd_priority(spread, typical):
+def odd_priority(spread, typical, highest):
     """It rises by two for each octave."""
     octaves = tl.log2(tl.maximum(spread / (typical * ODD_RATIO), 1e-30))
-    return as_priority(tl.where(octaves >= 0, tl.minimum(ODD_PRIORITY + 2 * octaves, RISK_PRIORITY), 0))
+    return as_priority(tl.where(octaves >= 0, tl.minimum(ODD_PRIORITY + 2 * octaves, highest), 0))
 
 
 @triton.jit
@@ -82,7 +81,7 @@ def budgets(fixed, base, capacity):
 
 @Kernel
 @triton.jit(do_not_specialize=["spans", "fixed", "base", "capacity"])
-def sparse_attn_pick(priorities, picked, taken, spans, fixed, base, capacity):
+def sparse_attn_pick(priorities, picked, left, share, spans, fixed, base, capacity):
     parts = tl.cdiv(spans, SPANS)
     part, head, level = tl.program_id(0) % parts, (tl.program_id(0) // parts).to(tl.int64), tl.arange(0, PRIORITIES)
     slots = part * SPANS * SPAN + tl.arange(0, SPANS * SPAN)
@@ -100,7 +99,7 @@ def sparse_attn_pick(priorities, picked, taken, spans, fixed, base, capacity):
     tl.store(picked + head * capacity + entry, slots, mask=(priority >= cut) & (entry < count))
     if part == 0:
         tl.store(picked + head * capacity + slots, -1, mask=(slots >= count) & (slots < capacity))
-        tl.store(taken + head, count)
+        tl.store(left + head, share - count / (spans * SPAN))
 
 
 def new_priorities(x: Tensor) -> Priorities:
@@ -109,9 +108,11 @@ def new_priorities(x: Tensor) -> Priorities:
     return Priorities(*(x.new_empty(*x.shape[:2], *shape, dtype=torch.uint8) for shape in shapes))
 
 
-def pick(priorities: Priorities, budget: Budget) -> tuple[Tensor, Tensor]:
+def pick(priorities: Priorities, budget: Budget, share: float = 1.0) -> tuple[Tensor, Tensor]:
     batch, heads, spans, _ = priorities.counts.shape
     picked = priorities.counts.new_empty(batch, heads, budget.capacity, dtype=torch.int32)
-    taken = picked.new_empty(batch, heads)
-    sparse_attn_pick[batch * heads * cdiv(spans, SPANS.value)](priorities, picked, taken, spans, *budget, num_warps=8)
-    return picked, taken
+    left = picked.new_empty(batch, heads, 1, dtype=torch.float32)
+    sparse_attn_pick[batch * heads * cdiv(spans, SPANS.value)](
+        priorities, picked, left, float(share), spans, *budget, num_warps=8
+    )
+    return picked, left

@@ -32,10 +32,13 @@ TILE = tl.constexpr(64)
 
 
 @triton.jit
-def _load_states(states, b, h, rows, columns, row_count, column_count):
-    """`rows` and `columns` broadcast together."""
-    pointers = address(states, b, h, rows) + columns * states.dim
-    return tl.load(pointers, mask=(rows < row_count) & (columns < column_count), other=SKIP)
+def _load_states(states, b, h, rows, columns, row_count, column_count, whole_blocks):
+    """`rows` and `columns` broadcast together. With no mask there are no `states`, and only a ragged end is PARTIAL."""
+    inside = (rows < row_count) & (columns < column_count)
+    if states is None:
+        return tl.where(inside, tl.where(columns < whole_blocks, FULL, PARTIAL), SKIP)
+    else:
+        return tl.load(address(states, b, h, rows) + columns * states.dim, mask=inside, other=SKIP)
 
 
 @triton.jit
@@ -45,11 +48,11 @@ def _load_keys(means, logs, b, h, subs, k_subs, HEAD_DIM_PADDED: tl.constexpr):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "group", "q_subs", "k_subs", "lag", "uncounted"])
+@triton.jit(do_not_specialize=["heads", "group", "q_subs", "k_subs", "whole_blocks", "lag", "uncounted"])
 def sparse_attn_rank(
-    query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram, scale, cap,
-    heads, group, q_subs, k_subs, lag, uncounted, HEAD_DIM_PADDED: tl.constexpr, PER_Q: tl.constexpr,
-    PER_K: tl.constexpr, BY_ROW: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
+    query_means, means, log_masses, log_stakes, states, pinned_keys, pinned_queries, ranks, histogram,
+    scale, cap, heads, group, q_subs, k_subs, whole_blocks, lag, uncounted, HEAD_DIM_PADDED: tl.constexpr,
+    PER_Q: tl.constexpr, PER_K: tl.constexpr, BY_ROW: tl.constexpr, BAND: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """One pass finds each query sub-block's softmax total, and a second sums the scores into blocks."""
     tile, b, h = place(tl.cdiv(q_subs, TILE), heads)
@@ -63,7 +66,9 @@ def sparse_attn_rank(
         keys, log_mass = _load_keys(means, log_masses, b, key_head, subs, k_subs, HEAD_DIM_PADDED)
         s = capped(tl.dot(queries, keys.T), cap) * (scale * LOG2E) + log_mass[None, :]
         if BY_ROW:
-            seen = _load_states(states, b, h, rows[:, None] // PER_Q, subs[None, :] // PER_K, row_count, column_count)
+            seen = _load_states(
+                states, b, h, rows[:, None] // PER_Q, subs[None, :] // PER_K, row_count, column_count, whole_blocks
+            )
             s = tl.where(seen != SKIP, s, -float("inf"))
         _p, _decay, row_max, row_sum = online_softmax(s, row_max, row_sum, tl.full([TILE], 1, tl.float32))
     log_sum = tl.where((rows < q_subs) & (row_sum > 0), row_max + tl.log2(row_sum), float("inf"))
@@ -81,7 +86,7 @@ def sparse_attn_rank(
         rank = tl.minimum(tl.maximum(rank, 1), RANKS - 2)
 
         columns = blocks[:, None]
-        state = _load_states(states, b, h, block_rows, columns, row_count, column_count)
+        state = _load_states(states, b, h, block_rows, columns, row_count, column_count, whole_blocks)
         pin = (state == PARTIAL) | flagged(pinned_keys, b, key_head, columns, columns < column_count)
         if pinned_queries is not None:
             pin |= flagged(pinned_queries, b, key_head, block_rows, block_rows < row_count)
@@ -112,9 +117,9 @@ def fine_ranks(ranks, row, columns):
 
 
 @Kernel
-@triton.jit(do_not_specialize=["heads", "seqlen_q", "columns"])
+@triton.jit(do_not_specialize=["heads", "seqlen_q", "columns", "whole_blocks"])
 def sparse_attn_keep(
-    ranking, shares, states, log_weights, bits, blocks, heads, seqlen_q, columns, BLOCK_Q: tl.constexpr,
+    ranking, shares, states, log_weights, bits, blocks, heads, seqlen_q, columns, whole_blocks, BLOCK_Q: tl.constexpr,
     CHUNK: tl.constexpr,
 ):  # fmt: skip
     """With a `ranking` it writes the `bits`, which say what is dropped. Without one it reads them."""
@@ -126,7 +131,7 @@ def sparse_attn_keep(
         threshold = tl.sum(thresholds(ranking.histogram + (b * heads + h) * RANKS, share), 0)
     for start in range(0, columns, CHUNK):
         column, byte = start + tl.arange(0, CHUNK), start // 8 + tl.arange(0, CHUNK // 8)
-        state = tl.load(address(states, b, h, row) + column * states.dim, mask=column < columns, other=SKIP)
+        state = _load_states(states, b, h, row, column, row + 1, columns, whole_blocks)
         dropped = (state == FULL) & (tl.load(log_weights + column, mask=column < columns, other=0.0) > -float("inf"))
         if ranking is None:
             dropped &= (
@@ -140,6 +145,11 @@ def sparse_attn_keep(
         tl.store(blocks + first + column, tl.where(dropped, SUMMARY, state), mask=column < columns)
 
 
+def _unless_plain(problem: Problem, states: Tensor) -> Tensor | None:
+    """A replay then leaves out the ops that made them."""
+    return None if problem.mask.is_empty else states
+
+
 def rank_blocks(problem: Problem, query_means: Tensor, keys: Pooled, states: Tensor, pins: Pins, sub: int) -> Ranking:
     batch, heads, q_subs, width = query_means.shape
     key_heads, k_subs = keys.means.shape[1:3]
@@ -148,9 +158,10 @@ def rank_blocks(problem: Problem, query_means: Tensor, keys: Pooled, states: Ten
     histogram = states.new_zeros(batch, heads, planning.RANKS, dtype=torch.int32)
     pinned = keys.pinned if pins.keys is None else keys.pinned | pins.keys
     sparse_attn_rank[batch * heads * cdiv(q_subs, TILE.value)](
-        *map(strided, (query_means, keys.means, keys.log_masses, keys.log_stakes, states, pinned, pins.queries)),
+        *map(strided, (query_means, *keys[:3], _unless_plain(problem, states), pinned, pins.queries)),
         ranks, histogram, problem.scale, problem.product_cap, heads, heads // key_heads, q_subs, k_subs,
-        pins.lag, planning.counted_every(ranks) - 1, width, per_q, per_k, states.shape[2] > 1, pins.band,
+        problem.k.shape[2] // problem.block_size[1], pins.lag, planning.counted_every(ranks) - 1, width, per_q, per_k,
+        states.shape[2] > 1, pins.band,
         KEYS=128 if width <= 64 else 64, num_stages=4 if width <= 64 else 3 if width <= 128 else 1,
     )  # fmt: skip
     return Ranking(ranks, histogram)
@@ -170,7 +181,8 @@ def _keep(
 ) -> Tensor:
     assert problem.summaries is not None
     sparse_attn_keep[blocks.shape[:3].numel()](
-        ranking, strided(shares), strided(states), problem.summaries.log_weights, bits, blocks, blocks.shape[1],
-        problem.query_slots, blocks.shape[3], problem.block_size[0], CHUNK=256, num_warps=1,
+        ranking, strided(shares), strided(_unless_plain(problem, states)), problem.summaries.log_weights, bits, blocks,
+        blocks.shape[1], problem.query_slots, blocks.shape[3], problem.k.shape[2] // problem.block_size[1],
+        problem.block_size[0], CHUNK=256, num_warps=1,
     )  # fmt: skip
     return blocks

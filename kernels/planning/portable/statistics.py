@@ -15,6 +15,8 @@ from ...spec.pattern import padded
 from ...spec.planning import Description, Statistics
 
 QUERIES = tl.constexpr(planning.LOCALITY_QUERIES)
+POSITION_WEIGHT = tl.constexpr(planning.POSITION_WEIGHT)
+LARGEST_POSITION_WEIGHT = tl.constexpr(planning.LARGEST_POSITION_WEIGHT)
 
 
 @triton.jit
@@ -71,7 +73,7 @@ def sparse_attn_statistics(
 
 @Kernel
 @triton.jit(do_not_specialize=["heads", "start", "height", "width", "cells"])
-def sparse_attn_locality(q, k, valid_keys, localities, scale, typical, heads, start, height, width, cells,
+def sparse_attn_locality(q, k, valid_keys, weights, scale, typical, heads, start, height, width, cells,
                          HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr, KEYS: tl.constexpr):  # fmt: skip
     _, b, h = place(1, heads)
     own, dims = scattered(SAMPLES + tl.arange(0, QUERIES), cells), tl.arange(0, HEAD_DIM_PADDED)
@@ -89,7 +91,9 @@ def sparse_attn_locality(q, k, valid_keys, localities, scale, typical, heads, st
         t, y = own // (height * width) - other // (height * width), own // width % height - other // width % height
         x, y, t = (own % width - other % width).to(tl.float32), y.to(tl.float32), t.to(tl.float32)
         distances = distances * alpha + tl.sum(p * (t * t + y * y + x * x), 1)
-    tl.store(localities + tl.program_id(0), tl.sum(distances / row_sum, 0) / (QUERIES * typical))
+    locality = tl.sum(distances / row_sum, 0) / (QUERIES * typical)
+    weight = POSITION_WEIGHT * tl.sqrt(1 / tl.maximum(tl.where(locality < 1, locality, 1), 1e-4) - 1)
+    tl.store(weights + tl.program_id(0), tl.minimum(weight, LARGEST_POSITION_WEIGHT))
 
 
 def sample_statistics(q: Tensor, k: Tensor, valid: Tensor | None) -> Statistics:
@@ -103,7 +107,7 @@ def sample_statistics(q: Tensor, k: Tensor, valid: Tensor | None) -> Statistics:
     return tables
 
 
-def locality(q: Tensor, k: Tensor, valid: Tensor | None, description: Description) -> Tensor:
+def position_weights(q: Tensor, k: Tensor, valid: Tensor | None, description: Description) -> Tensor:
     """`q` has the first query head of each group."""
     (batch, heads, _, dim), grid = k.shape, description.grid
     assert grid is not None

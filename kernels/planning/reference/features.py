@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...primitives.reference import scatter, zero_if_not_finite
-from ...spec.planning import MEMBERS, SUBSPACE_ROUNDS, Description, grid_variance, position_weight
-from .statistics import locality, sample_statistics
+from ...spec.planning import MEMBERS, SUBSPACE_ROUNDS, WHITENING, Description, grid_variance
+from .statistics import position_weights, sample_statistics
 
 
 def describe_tokens(q: Tensor, k: Tensor, valid: Tensor | None, description: Description) -> Tensor:
@@ -26,15 +26,17 @@ def describe_tokens(q: Tensor, k: Tensor, valid: Tensor | None, description: Des
     parts, variance = [], keys.new_zeros(())
     for x, table, other, used in sides:
         basis = _directions(table[..., :-1, :], other, description.directions)
+        variances = (basis * (table[..., :-1, :] @ basis)).sum(2, keepdim=True).abs()
+        factors = (variances + 1e-6 * variances.amax(3, keepdim=True) + 1e-30) ** (-WHITENING / 2)
+        basis, variance = basis * factors, variance + (variances * factors**2).sum(3, keepdim=True)
         part = zero_if_not_finite((x.float() - table[..., -1:, :]) @ basis)
         parts.append(part if used is None else part.where(used[..., None], 0))
-        variance = variance + (basis * (table[..., :-1, :] @ basis)).sum((2, 3), keepdim=True)
     features = torch.cat(parts, 3)
     if grid := description.grid:
         axes = (torch.arange(size, device=k.device) - (size - 1) / 2 for size in grid)
         places = torch.stack(torch.meshgrid(*axes, indexing="ij"), 3).flatten(0, 2)
         places = F.pad(places, (0, 0, description.grid_start, k.shape[2] - description.grid_start - math.prod(grid)))
-        weight = position_weight(locality(q[:, ::group], k, valid, description))[..., None, None]
+        weight = position_weights(q[:, ::group], k, valid, description)[..., None, None]
         features[..., -3:] = zero_if_not_finite(places * weight * (variance / grid_variance(grid)).sqrt())
     return features
 

@@ -40,7 +40,8 @@ def _sort_runs(features: Tensor, classes: Tensor | None, order: Tensor, bounds: 
     starts = torch.arange(order.shape[:2].numel(), device=order.device).view(*order.shape[:2], 1, 1) * length
     y = F.embedding(tokens + starts, features.flatten(0, 2)).mul_(valid[..., None])
     y.sub_(y.sum(3, keepdim=True) / valid.sum(1).clamp(min=1)[:, None, None]).mul_(valid[..., None])
-    direction = y.take_along_dim(y.norm(dim=4).argmax(3)[..., None, None], 3)  # the farthest token
+    # It starts along the widest feature. The last three may be the position, whose axes would cut every layer alike.
+    direction = F.one_hot(y[..., :-3].abs().sum(3, keepdim=True).argmax(4), y.shape[4]).to(y.dtype)
     for _ in range(SPLIT_ROUNDS):
         direction = F.normalize((direction @ y.mT).sign() @ y, dim=-1)
     along = zero_if_not_finite((direction @ y.mT)[..., 0, :])

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...spec.pattern import for_heads, to_slots
-from ...spec.planning import ODD_PRIORITY, ODD_RATIO, PRIORITIES, RISK_PRIORITY, SPAN, Budget, Priorities, Reads
+from ...spec.planning import ODD_PRIORITY, ODD_RATIO, PRIORITIES, SPAN, Budget, Priorities, Reads
 from ...spec.problem import Problem
 from ...spec.summaries import KEY_VARIANCE, Clusters, cluster_count, clusters_of
 
@@ -20,7 +20,7 @@ def counted(levels: Tensor) -> Priorities:
     return Priorities(levels.byte(), F.one_hot(levels.unflatten(2, (-1, SPAN)), PRIORITIES).sum(3).byte())
 
 
-def rate_rows(problem: Problem, q: Tensor, clusters: Clusters, reads: Reads) -> tuple[Tensor, Tensor]:
+def rate_rows(problem: Problem, q: Tensor, clusters: Clusters, reads: Reads, highest: int) -> tuple[Tensor, Tensor]:
     """For `q` in order: each row's priority, and its squared distance from its cluster's centre as keys see it."""
     (heads, queries), slots = q.shape[1:3], torch.arange(q.shape[2], device=q.device)
     weights = for_heads(clusters.moments, heads)[:, :, KEY_VARIANCE, :, None]
@@ -28,7 +28,7 @@ def rate_rows(problem: Problem, q: Tensor, clusters: Clusters, reads: Reads) -> 
     logs = (clusters.variances[:, :, : cluster_count(queries)] @ weights).log2()
     typical = (logs.nan_to_num(0, 0, 0).sum(2) / logs.isfinite().sum(2).clamp(min=1)).exp2()
     octaves = (spread / (typical * ODD_RATIO)).log2()
-    priority = as_priority((ODD_PRIORITY + 2 * octaves).clamp(max=RISK_PRIORITY).where(octaves >= 0, 0))
+    priority = as_priority((ODD_PRIORITY + 2 * octaves).clamp(max=highest).where(octaves >= 0, 0))
 
     places = (slots + 1 if reads.places is None else for_heads(reads.places, heads)).expand(q.shape[:3])
     is_valid = F.pad(places, (1, 0)).diff() > 0
@@ -44,10 +44,11 @@ def tally(priorities: Priorities, budget: Budget) -> tuple[Tensor, Tensor]:
     return priorities.counts.sum(2).flip(2).cumsum(2).flip(2), allowed.where(level > 0, 0)
 
 
-def pick(priorities: Priorities, budget: Budget) -> tuple[Tensor, Tensor]:
+def pick(priorities: Priorities, budget: Budget, share: float = 1.0) -> tuple[Tensor, Tensor]:
     at_least, allowed = tally(priorities, budget)
     count = at_least.minimum(allowed).amax(2, keepdim=True)
     cut = (at_least >= count).sum(2, keepdim=True) - 1
     classes = F.pad((cut - priorities.levels).sign(), (0, budget.capacity), value=1)  # above the cut, at it, under it
     slots = classes.argsort(dim=2, stable=True)[..., : budget.capacity]
-    return slots.where(torch.arange(budget.capacity, device=slots.device) < count, -1).int(), count[..., 0].int()
+    picked = slots.where(torch.arange(budget.capacity, device=slots.device) < count, -1).int()
+    return picked, share - count / priorities.levels.shape[2]

@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from ...primitives.reference import sample_rows, scatter
-from ...spec.planning import LOCALITY_QUERIES, SAMPLES, Description, Statistics, grid_variance
+from ...spec.planning import (
+    LARGEST_POSITION_WEIGHT,
+    LOCALITY_QUERIES,
+    POSITION_WEIGHT,
+    SAMPLES,
+    Description,
+    Statistics,
+    grid_variance,
+)
 
 
 def sample_statistics(q: Tensor, k: Tensor, valid: Tensor | None) -> Statistics:
@@ -17,7 +25,7 @@ def sample_statistics(q: Tensor, k: Tensor, valid: Tensor | None) -> Statistics:
     return Statistics(table(q, None), table(k, valid))
 
 
-def locality(q: Tensor, k: Tensor, valid: Tensor | None, description: Description) -> Tensor:
+def _locality(q: Tensor, k: Tensor, valid: Tensor | None, description: Description) -> Tensor:
     """The mean squared distance on the grid from a query to what it attends to, over that to any key."""
     grid, start = description.grid, description.grid_start
     assert grid is not None
@@ -28,3 +36,9 @@ def locality(q: Tensor, k: Tensor, valid: Tensor | None, description: Descriptio
     places = torch.stack([cells // (grid[1] * grid[2]), cells // grid[2] % grid[1], cells % grid[2]], 1)
     distances = (places[SAMPLES:, None] - places[:SAMPLES]).square().sum(2)
     return (weights * distances).sum(3).mean(2) / (2 * grid_variance(grid))
+
+
+def position_weights(q: Tensor, k: Tensor, valid: Tensor | None, description: Description) -> Tensor:
+    """Returns the position's weight in each head's order, over that of all the content."""
+    locality = _locality(q, k, valid, description).nan_to_num(1).clamp(1e-4, 1)
+    return (POSITION_WEIGHT * (1 / locality - 1).sqrt()).clamp(max=LARGEST_POSITION_WEIGHT)

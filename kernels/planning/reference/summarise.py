@@ -15,7 +15,7 @@ from torch import Tensor
 from ...primitives.reference import widened, zero_if_not_finite
 from ...spec.modifiers import cap_derivative, capped
 from ...spec.pattern import cdiv, for_heads, to_slots
-from ...spec.planning import Sloped, Summarised
+from ...spec.planning import SPAN, Sloped, Summarised
 from ...spec.problem import Problem
 from ...spec.summaries import (
     KEY_MEAN,
@@ -97,7 +97,9 @@ def summarise(
     log_weights = as_rows(log_weights[..., None], log_weights.new_full((), -torch.inf))[..., 0]
     summaries = Summaries(as_rows(keys, means[0]), as_rows(values, means[1]), log_weights, slope)
     norms = (v.float() - clusters.value_means[:, :, None]).square().sum(3)
-    return Summarised(k, v, summaries, clusters, zero_if_not_finite(norms).where(valid, 0), sloped)
+    return Summarised(
+        k, v, summaries, clusters, F.pad(zero_if_not_finite(norms).where(valid, 0), (0, -k.shape[2] % SPAN)), sloped
+    )
 
 
 def of_rows(problem: Problem, x: Tensor) -> Tensor:

@@ -26,6 +26,6 @@ def watch(problem: Problem, clusters: Clusters, outliers: Tensor, reads: Reads, 
     largest = logits.where(dropped[:, :, :, None], -torch.inf).amax(4).flatten(2)[..., : q.shape[2]] * problem.scale
     missed = (largest - (lse if problem.q_order is None else to_slots(lse, problem.q_order))).exp()
 
-    priority, spread = rate_rows(problem, q, clusters, reads)
+    priority, spread = rate_rows(problem, q, clusters, reads, RISK_PRIORITY)
     risk = (missed / MISSED_WEIGHT).square() + SHARE_RISK * problem.shares * problem.scale * spread.sqrt()
     return counted(priority.maximum(as_priority(RISK_PRIORITY + risk.log2()).where(risk >= LEAST_RISK, 0)))

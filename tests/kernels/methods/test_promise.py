@@ -59,6 +59,13 @@ def test_rows_unlike_the_rest_are_found(fast_path, rows, options):
     assert_close(out[:, :, rows], attention(q, k, v)[:, :, rows])
 
 
+@pytest.mark.parametrize("seed", [3, 7])
+def test_the_oddest_rows_come_first_where_too_many_are_odd(fast_path, seed):
+    """With these seeds, the order leaves a few dozen ordinary rows in another's cluster."""
+    torch.manual_seed(seed)
+    test_rows_unlike_the_rest_are_found(fast_path, range(17, 4096, 150), {"keep": 0.2})
+
+
 def test_a_run_of_equal_rows_that_fills_its_sub_blocks_is_found(fast_path):
     q, k, v = clustered(1, 1, 4096, 64, clusters=16)
     with_needles(q, k, [2048], [77])

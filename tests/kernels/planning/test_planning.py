@@ -54,7 +54,7 @@ class Case:
 
     def scored(self, planner, block, sub=16):
         problem, found, states = self.summarised(block)
-        means, odd = planner.pool_queries(problem, found.clusters, self.reads, sub)
+        means, odd = planner.pool_queries(problem, found.clusters, self.reads, sub, 11)
         keys = planner.pool_keys(problem, found.clusters, self.order, sub)
         return planner.rank_blocks(problem, means, keys, states, Pins(None, None, 1, block // 128), sub), odd, keys
 
@@ -100,7 +100,9 @@ def test_statistics(case):
         for rows in (slice(-1), -1):
             assert_close(got[:, :, rows], want[:, :, rows], 0.01)
     description = Description("qk", 16, (4, 16, case.k.shape[2] // 64), 9, DIM**-0.5)
-    got, want = (x.locality(case.q[:, ::2], case.k, case.real, description) for x in (statistics, plain_statistics))
+    got, want = (
+        x.position_weights(case.q[:, ::2], case.k, case.real, description) for x in (statistics, plain_statistics)
+    )
     assert_close(got, want, 0.01)
 
 
@@ -189,8 +191,10 @@ def test_picking_at_any_length(ours, path, length, odd, capacity):
     levels = torch.randint(5, (1, 3, length)) * torch.tensor([1, 1, 0])[:, None]
     levels[0, 0, chosen := torch.randperm(length)[:odd]] = 13
     priorities, budget = counted(levels.to(path.device)), Budget(2, 48, capacity)
-    (got, count), (want, want_count) = (planner.pick(priorities, budget) for planner in (ours, PLAIN))
-    assert torch.equal(got, want) and torch.equal(count, want_count)
+    (got, left), (want, want_left) = (planner.pick(priorities, budget) for planner in (ours, PLAIN))
+    count = (got >= 0).sum(2)
+    assert torch.equal(got, want) and torch.allclose(left, want_left)
+    assert torch.allclose(left[..., 0], 1 - count / priorities.levels.shape[2])
     assert set(got[0, 0].tolist()) >= set(chosen.tolist())
     assert count[0, 1] == min(capacity, 50, int((levels[0, 1] > 0).sum())) and count[0, 2] == 0
 

@@ -8,7 +8,10 @@ from reference import assert_close, attention, random_index
 
 import sparse_compile as sc
 from sparse_compile.kernels import backends
+from sparse_compile.kernels.methods import method_of, parse
 from sparse_compile.kernels.runtime import dispatch, replay
+from sparse_compile.kernels.spec.masks import Mask
+from sparse_compile.kernels.spec.request import Request
 
 FIRST_BLOCK = torch.zeros(1, 1, 2, 1, dtype=torch.int32)
 plain = backends.load("plain")
@@ -103,3 +106,14 @@ def test_a_dense_step_has_dense_gradients_and_no_backward_waits_for_the_card(dev
     got, other, want = (torch.autograd.grad(x.square().sum(), q)[0] for x in (dense, sparse, attention(q, q, q)))
     assert_close(got, want)
     assert not torch.equal(got, other)
+
+
+@pytest.mark.parametrize(("keys", "carries"), [(4096, False), (4096, True), (20000, False)])
+def test_the_self_test_of_auto_pools_as_the_call_that_it_is_for(keys, carries, monkeypatch):
+    planner, subs = backends.load("plain").planner, []
+    pool_keys, x = planner.pool_keys, torch.randn(1, 1, keys, 16)
+    monkeypatch.setattr(planner, "pool_keys", lambda *given: subs.append(given[-1]) or pool_keys(*given))
+    request = dispatch.completed(Request(x, x, x, 0.25, Mask(), parse({}), carries=carries))
+    method_of(request.settings).plan(request, planner)
+    method_of(request.settings).self_test(planner, request)
+    assert len(subs) == 2 and subs[0] == subs[1]

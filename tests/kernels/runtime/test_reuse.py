@@ -90,6 +90,12 @@ def test_a_layer_that_gains_nothing_plans_ever_less(device, planned):
     assert all(isinstance(call.reason, reasons.NoGain) for call in calls if not call.sparse)
 
 
+def test_the_second_branch_does_not_pay_for_a_plan_that_gained_nothing(device):
+    tensors, steps = device.put(*torch.randn(3, 1, 1, 700, 64)), sc.Steps(2, dense_steps=0)
+    first, second = (attend(steps, 0, tensors, branch)[1] for branch in range(2))
+    assert first.sparse and isinstance(second.reason, reasons.NoGain)
+
+
 def test_the_target_is_no_part_of_a_signature(path):
     if path.device == "cpu":
         pytest.skip("the CPU is never replayed, and the interpreter is too slow")
