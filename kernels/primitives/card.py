@@ -31,8 +31,11 @@ def current() -> Card:
 
 
 def fewer_registers(width: int) -> dict[str, int]:
-    """Launch options for a kernel that waits on memory: at 168 registers, three programs fit where two did."""
-    return {} if torch.version.hip or width > 128 else {"maxnreg": 168}
+    """Launch options for a kernel that waits on memory: at 168 registers, three programs fit where two did.
+
+    Only Hopper and later data-centre cards take them. With the older matrix instruction, so few would spill.
+    """
+    return {"maxnreg": 168} if width <= 128 and current() == CARDS[90] else {}
 
 
 @functools.cache
