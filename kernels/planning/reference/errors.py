@@ -13,10 +13,8 @@ from .exact import Rows
 
 def value_spreads(rows: Rows, summarised: Summarised, b: int, key_head: int) -> Tensor:
     centred = rows.out - summarised.clusters.value_means[b, key_head]
-    return (
-        rows.weights @ summarised.value_norms[b, key_head, : rows.weights.shape[1]].to(centred.dtype)
-        - centred.square().sum(1)
-    ).clamp(min=0)
+    norms = summarised.value_norms[b, key_head, : rows.weights.shape[1]].to(centred.dtype)
+    return (rows.weights @ norms - centred.square().sum(1)).clamp(min=0)
 
 
 def counted_probes(rows: Rows, aim: Aim, b: int, h: int) -> Tensor:

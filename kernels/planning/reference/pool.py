@@ -31,9 +31,8 @@ def pool_keys(problem: Problem, clusters: Clusters, order: Tensor | None, sub: i
 
     spreads = problem.scale * block_means(squares @ moments[:, :, QUERY_POWER, :, None], sub, valid)[..., 0].sqrt()
     means, spreads = means.where(spreads.isfinite()[..., None], 0), zero_if_not_finite(spreads)
-    log_masses = per_block(valid, sub, 2, torch.sum).float().log2() + (BOOST * spreads).clamp(
-        max=LARGEST_BOOST
-    ) / math.log(2)
+    boosts = (BOOST * spreads).clamp(max=LARGEST_BOOST) / math.log(2)
+    log_masses = per_block(valid, sub, 2, torch.sum).float().log2() + boosts
     first = (torch.arange(k.shape[2], device=k.device) if order is None else order).expand(k.shape[:3]) == 0
     pinned = per_block(first, problem.block_size[1], 2, torch.any)
     return Pooled(means, log_masses, log_masses + (spreads + SMALLEST_SPREAD).log2(), pinned, priorities)

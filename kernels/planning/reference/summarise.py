@@ -97,9 +97,8 @@ def summarise(
     log_weights = as_rows(log_weights[..., None], log_weights.new_full((), -torch.inf))[..., 0]
     summaries = Summaries(as_rows(keys, means[0]), as_rows(values, means[1]), log_weights, slope)
     norms = (v.float() - clusters.value_means[:, :, None]).square().sum(3)
-    return Summarised(
-        k, v, summaries, clusters, F.pad(zero_if_not_finite(norms).where(valid, 0), (0, -k.shape[2] % SPAN)), sloped
-    )
+    norms = F.pad(zero_if_not_finite(norms).where(valid, 0), (0, -k.shape[2] % SPAN))
+    return Summarised(k, v, summaries, clusters, norms, sloped)
 
 
 def of_rows(problem: Problem, x: Tensor) -> Tensor:

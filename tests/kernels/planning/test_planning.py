@@ -15,7 +15,17 @@ from sparse_compile.kernels.planning.reference.priorities import counted
 from sparse_compile.kernels.planning.segments import find_segments
 from sparse_compile.kernels.spec.masks import Mask
 from sparse_compile.kernels.spec.pattern import SUMMARY, to_slots
-from sparse_compile.kernels.spec.planning import Aim, Budget, Description, Pins, Ranking, Reads, Sloped
+from sparse_compile.kernels.spec.planning import (
+    LARGEST_POSITION_WEIGHT,
+    RISK_PRIORITY,
+    Aim,
+    Budget,
+    Description,
+    Pins,
+    Ranking,
+    Reads,
+    Sloped,
+)
 from sparse_compile.kernels.spec.precision import INT8
 from sparse_compile.kernels.spec.problem import Problem
 
@@ -54,7 +64,7 @@ class Case:
 
     def scored(self, planner, block, sub=16):
         problem, found, states = self.summarised(block)
-        means, odd = planner.pool_queries(problem, found.clusters, self.reads, sub, 11)
+        means, odd = planner.pool_queries(problem, found.clusters, self.reads, sub, RISK_PRIORITY)
         keys = planner.pool_keys(problem, found.clusters, self.order, sub)
         return planner.rank_blocks(problem, means, keys, states, Pins(None, None, 1, block // 128), sub), odd, keys
 
@@ -104,6 +114,7 @@ def test_statistics(case):
         x.position_weights(case.q[:, ::2], case.k, case.real, description) for x in (statistics, plain_statistics)
     )
     assert_close(got, want, 0.01)
+    assert ((want > 0) & (want < LARGEST_POSITION_WEIGHT)).all(), "a clamped weight would hide a wrong locality"
 
 
 @pytest.mark.parametrize("seed", range(8))
