@@ -25,7 +25,7 @@ from triton.backends.nvidia import compiler as nvidia
 
 from sparse_compile.kernels.methods import method_of, parse
 from sparse_compile.kernels.primitives import card
-from sparse_compile.kernels.runtime import backward, dispatch, first_call, forward
+from sparse_compile.kernels.runtime import backward, dispatch, first_call, forward, reuse
 from sparse_compile.kernels.spec.masks import Mask
 from sparse_compile.kernels.spec.request import Hints, Request
 
@@ -67,9 +67,8 @@ def attend(
     request = Request(q, k, k, 0.1, mask or Mask(), settings, hints=Hints(grid_hint), softcap=softcap)
     out, lse, blocks, saved = forward.forward(request, "", None)
     if reuses:
-        again = dispatch.completed(dataclasses.replace(request, carries=True))
-        again.carried = dispatch.solve(again, out, lse)[0].carried
-        dispatch.solve(again, out, lse)
+        first = dispatch.completed(dataclasses.replace(request, carries=True))
+        reuse.rehearse(first, lambda call: reuse.conclude(call, dispatch.solve(call, out, lse)[0], out, lse))
     if trains:
         backward.backward(request, blocks, saved, out, out, lse, lse)
     return request

@@ -123,14 +123,14 @@ def planned_attention(q, k, v, plan, visible=None):
         )
 
     count = int(cluster_of_each(q.shape[2]).max()) + 1
-    centres, variances = (x[:, :, :count, None, None].double() for x in plan.summarised.clusters[:2])
+    centres, deviations = (x[:, :, :count, None, None].double() for x in plan.summarised.clusters[:2])
     keys, values, real = (
         F.pad(x, (0, 0, 0, -n_k % block)).unflatten(2, (-1, block))[:, :, None] for x in (k, v, visible[:, :, -1:].mT)
     )
     logits = (centres * keys).sum(5, keepdim=True) * scale
     weights = logits.softmax(4)
     summary_k, summary_v = ((weights * x).sum(4, keepdim=True) for x in (keys, values))
-    raised = (weights * variances * (keys - summary_k).square()).sum((4, 5)) * scale**2 / 2
+    raised = (weights * (deviations * (keys - summary_k)).square()).sum((4, 5)) * scale**2 / 2
     log_weights = logits.logsumexp((4, 5)) - (centres * summary_k).sum((4, 5)) * scale + raised.clamp(max=2)
     slope = None
     if problem.slope is not None:

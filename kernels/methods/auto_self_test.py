@@ -24,7 +24,8 @@ TARGET, KEEP, SOFTCAP = 0.05, 0.4, 10.0
 def check_auto(method: Method, planner: Planner, like: Request, is_fine: bool) -> None:
     """Shuffled clusters, which only a working order and ranking can attend to sparsely and well.
 
-    The request has the real one's options, so that both need the same compiled kernels. Attention runs on the CPU.
+    The request has the real one's options, so that both need the same compiled kernels. At this length only a plan
+    that is carried gets the coarser scores of a long call. Attention runs on the CPU.
     """
     with torch.device("cpu"):
         generator, device = torch.Generator().manual_seed(0), like.q.device

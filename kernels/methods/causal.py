@@ -34,5 +34,5 @@ def no_clusters(request: Request) -> Clusters:
     """Returns zeros, under which every key of a block weighs the same."""
     q, k, v = request.q, request.k, request.v
     centres = q.new_zeros(*q.shape[:2], CLUSTERS, q.shape[3])
-    shapes = centres.shape, (*k.shape[:2], 4, k.shape[3]), (*v.shape[:2], v.shape[3])
-    return Clusters(centres, *(q.new_zeros(shape, dtype=torch.float32) for shape in shapes))
+    shapes = (*k.shape[:2], 4, k.shape[3]), (*v.shape[:2], v.shape[3])
+    return Clusters(centres, centres, *(q.new_zeros(shape, dtype=torch.float32) for shape in shapes))

@@ -57,5 +57,11 @@ def load_table(table, rows, dims, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
+def load_variances(clusters, rows, dims, HEAD_DIM: tl.constexpr, TYPE: tl.constexpr = tl.float32):
+    deviations = load_table(clusters.deviations, rows, dims, HEAD_DIM).to(TYPE)
+    return deviations * deviations
+
+
+@triton.jit
 def store_table(table, rows, valid, dims, HEAD_DIM: tl.constexpr, x):
     tl.store(table + rows[:, None] * HEAD_DIM + dims[None, :], x, mask=valid[:, None] & (dims[None, :] < HEAD_DIM))

@@ -102,14 +102,6 @@ def load_rows(x, b, h, tokens, valid, dims, HEAD_DIM: tl.constexpr, HEAD_DIM_PAD
 
 
 @triton.jit
-def load_run(x, b, h, first, lanes, length, dims, HEAD_DIM: tl.constexpr):
-    """`load_rows` of the tokens `first + lanes`. In a loop, only one address changes."""
-    offsets = lanes[:, None].to(tl.int64) * x.token + dims[None, :].to(tl.int64) * x.dim
-    inside = (lanes[:, None] < length - first) & (dims[None, :] < HEAD_DIM)
-    return tl.load(address(x, b, h, first) + offsets, mask=inside, other=0.0)
-
-
-@triton.jit
 def store_rows(x, b, h, tokens, valid, dims, HEAD_DIM: tl.constexpr, rows):
     pointers = address(x, b, h, tokens)[:, None] + dims[None, :].to(tl.int64) * x.dim
     tl.store(pointers, rows.to(x.data.dtype.element_ty), mask=valid[:, None] & (dims[None, :] < HEAD_DIM))

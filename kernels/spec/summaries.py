@@ -25,7 +25,7 @@ class Clusters(NamedTuple):
     """What a sample says of the ordered tokens. A head with fewer than CLUSTERS has zeros for the rest."""
 
     centres: Tensor  # (batch, heads, CLUSTERS, dim), in the queries' dtype
-    variances: Tensor  # the same in fp32
+    deviations: Tensor  # likewise. Unlike variances, standard deviations fit that dtype
     moments: Tensor  # fp32 (batch, key heads, 4, dim). KEY_VARIANCE is the variance inside a block
     value_means: Tensor  # fp32 (batch, key heads, value dim)
 

@@ -128,12 +128,12 @@ def test_the_summaries_and_their_gradients_follow_the_definition():
 
     def defined(q, k, v):
         """Dimensions are batch, head, cluster, block, key and channel. A cluster is 128 queries."""
-        centres, variances = (x[:, :, :3, None, None].double() for x in summarised.clusters[:2])
+        centres, deviations = (x[:, :, :3, None, None].double() for x in summarised.clusters[:2])
         keys, values, bias = (x.unflatten(2, (-1, 32))[:, :, None] for x in (k, v, mask.mT.clamp(min=-1e4)))
         logits = cap((centres * keys).sum(5, keepdim=True)) + bias
         key, value = ((logits.softmax(4) * x).sum(4, keepdim=True) for x in (keys, values))
         at_centre = cap((centres * key).sum((4, 5)))
-        raised = (logits.softmax(4) * variances * (keys - key).square()).sum((4, 5)) * 0.25**2 / 2
+        raised = (logits.softmax(4) * (deviations * (keys - key)).square()).sum((4, 5)) * 0.25**2 / 2
         log_weights = logits.logsumexp((4, 5)) - at_centre + raised.clamp(max=2) * (1 - (at_centre / 1.5) ** 2) ** 2
         is_dropped = (problem.blocks == SUMMARY)[:, :, :, None]
         far = cap(q.unflatten(2, (3, -1)) @ key[..., 0, :].mT) + log_weights[:, :, :, None]

@@ -71,10 +71,9 @@ def sparse_attn_clusters(
         rows = zero_if_not_finite(load_rows(q, b, members, tokens, tokens >= 0, dims, HEAD_DIM).to(tl.float32))
         mean, variance = _moments(rows, tokens >= 0)
         if is_cluster:
-            tl.store(clusters.centres + (head * group * CLUSTERS + job) * HEAD_DIM + dims, mean, mask=dims < HEAD_DIM)
-            tl.store(
-                clusters.variances + (head * group * CLUSTERS + job) * HEAD_DIM + dims, variance, mask=dims < HEAD_DIM
-            )
+            places = (head * group * CLUSTERS + job) * HEAD_DIM + dims
+            tl.store(clusters.centres + places, mean, mask=dims < HEAD_DIM)
+            tl.store(clusters.deviations + places, tl.sqrt(variance), mask=dims < HEAD_DIM)
         else:
             tl.store(moments + QUERY_POWER * HEAD_DIM, zero_if_not_finite(mean * mean + variance), mask=dims < HEAD_DIM)
             tl.store(moments + QUERY_VARIANCE * HEAD_DIM, variance, mask=dims < HEAD_DIM)
@@ -144,9 +143,9 @@ def sparse_attn_slope(
 def find_clusters(problem: Problem, k_order: Tensor | None, valid: Tensor | None) -> Clusters:
     q, k, v = problem.q, problem.k, problem.v
     (batch, heads, seqlen_q, dim), (key_heads, seqlen_k) = q.shape, k.shape[1:3]
-    centres = q.new_empty(batch, heads, summaries.CLUSTERS, dim)
-    shapes = centres.shape, (batch, key_heads, 4, dim), (batch, key_heads, v.shape[3])
-    clusters = Clusters(centres, *(q.new_empty(shape, dtype=torch.float32) for shape in shapes))
+    centres, deviations = (q.new_empty(batch, heads, summaries.CLUSTERS, dim) for _ in range(2))
+    shapes = (batch, key_heads, 4, dim), (batch, key_heads, v.shape[3])
+    clusters = Clusters(centres, deviations, *(q.new_empty(shape, dtype=torch.float32) for shape in shapes))
     sparse_attn_clusters[batch * (heads * summaries.CLUSTERS + 3 * key_heads)](
         *map(strided, (q, k, v, problem.q_order, k_order, valid)), clusters, key_heads, problem.group, seqlen_q,
         seqlen_k, *problem.head_sizes, num_warps=4 if max(problem.head_sizes) <= 64 else 8,
@@ -158,9 +157,10 @@ def fit_slope(problem: Problem, k_order: Tensor | None, valid: Tensor | None, ce
     """The slope, and its product with each centre."""
     (batch, key_heads, seqlen_k, dim), (_, value_dim, width, _) = problem.k.shape, problem.head_sizes
     jobs, shards = batch * key_heads * cdiv(value_dim, CHANNELS.value), planning.slope_shards(seqlen_k)
-    shapes = (*centres.shape[:3], value_dim), (jobs, shards, width, CHANNELS.value), (jobs, shards)
     slope = centres.new_empty(batch, key_heads, dim, value_dim)
-    shifts, sums, counts = (centres.new_empty(shape, dtype=torch.float32) for shape in shapes)
+    shifts = centres.new_empty(*centres.shape[:3], value_dim)
+    sums = centres.new_empty(jobs, shards, width, CHANNELS.value, dtype=torch.float32)
+    counts = sums.new_empty(jobs, shards)
     sparse_attn_slope[jobs * shards](
         *map(strided, (problem.k, problem.v, k_order, valid)), centres, slope, shifts, sums, counts,
         slope.new_zeros(jobs, dtype=torch.int32), problem.scale, key_heads, problem.group, seqlen_k,

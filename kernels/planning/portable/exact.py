@@ -20,7 +20,6 @@ from ...primitives.tiles import (
     apply_mask,
     capped,
     load_rows,
-    load_run,
     mask_arguments,
     online_softmax,
     place,
@@ -112,7 +111,8 @@ def sparse_attn_exact_rows(
         lanes, value_norms = tl.arange(0, KEYS), value_norms + head // group * tl.cdiv(seqlen_k, SPAN) * SPAN
         for tile in range(shard * tiles // shards, (shard + 1) * tiles // shards):
             first = tl.cast(tile * KEYS, tl.int32)
-            keys = load_run(k, b, key_head, first, lanes, seqlen_k, dims, HEAD_DIM)
+            columns = first + lanes
+            keys = load_rows(k, b, key_head, columns, columns < seqlen_k, dims, HEAD_DIM)
             if probes.count > 0:
                 of_keys = tl.load(value_norms + first + lanes)
             if int8 is None:
@@ -120,11 +120,11 @@ def sparse_attn_exact_rows(
             else:
                 k_scale = tl.load(address(int8.key_scales, b, key_head, first // BLOCK_K))
                 s = tl.dot(queries, keys.T, out_dtype=tl.int32).to(tl.float32) * (q_scales * k_scale)[:, None]
-            s = apply_mask(s, mask, b, h, rows[:, None], (first + lanes)[None, :], seqlen_q, seqlen_k, scale)
+            s = apply_mask(s, mask, b, h, rows[:, None], columns[None, :], seqlen_q, seqlen_k, scale)
             p, alpha, row_max, unrounded_sum = online_softmax(s, row_max, row_sum, scale_log2)
             if probes.count > 0:
                 norms = norms * alpha + tl.sum(p * of_keys[None, :], 1)
-            values = load_run(v, b, key_head, first, lanes, seqlen_k, value_dims, VALUE_DIM)
+            values = load_rows(v, b, key_head, columns, columns < seqlen_k, value_dims, VALUE_DIM)
             if block_sums is None:
                 acc, row_sum = tl.dot(p.to(values.dtype), values, acc * alpha[:, None]), unrounded_sum
             else:  # the weights are summed as they were rounded, or an offset in the values would pass for an error

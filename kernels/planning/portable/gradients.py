@@ -18,6 +18,7 @@ from ...primitives.clusters import (
     first_summary,
     load_moment,
     load_table,
+    load_variances,
     summary_stride,
 )
 from ...primitives.launch import Kernel
@@ -191,7 +192,7 @@ def sparse_attn_summarise_backward(
             s = tl.dot(centres, keys.T, s)
             away, variances = (
                 _centred(keys, clusters, head, dims, HEAD_DIM),
-                load_table(clusters.variances, of_cluster, dims, HEAD_DIM),
+                load_variances(clusters, of_cluster, dims, HEAD_DIM),
             )
             key = _centred(load_table(summaries.k, rows, dims, HEAD_DIM), clusters, head, dims, HEAD_DIM)
             squares = tl.dot(variances.to(TYPE), (away * away).to(TYPE).T, squares)
@@ -225,7 +226,7 @@ def sparse_attn_summarise_backward(
         for start in tl.range(0, HEAD_DIM, PANEL, num_stages=1):
             dims = start + tl.arange(0, PANEL)
             centres = load_table(clusters.centres, of_cluster, dims, HEAD_DIM)
-            pull = 2 * d_variance * load_table(clusters.variances, of_cluster, dims, HEAD_DIM)
+            pull = 2 * d_variance * load_variances(clusters, of_cluster, dims, HEAD_DIM)
             key = _centred(load_table(summaries.k, rows, dims, HEAD_DIM), clusters, head, dims, HEAD_DIM)
             d_key = load_table(gradients.k, rows, dims, HEAD_DIM) - d_at_centre * scale * centres - pull * key
             d_keys = tl.dot(weights, pull.to(TYPE)) * _centred(

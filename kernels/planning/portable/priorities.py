@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...primitives.clusters import CLUSTERS, KEY_VARIANCE, cluster_count, load_moment, load_table
+from ...primitives.clusters import CLUSTERS, KEY_VARIANCE, cluster_count, load_moment, load_variances
 from ...primitives.launch import Kernel
 from ...primitives.tiles import address
 from ...spec import planning
@@ -28,7 +28,7 @@ def as_priority(x):
 def typical_spread(clusters, head, group, seqlen_q, HEAD_DIM: tl.constexpr, HEAD_DIM_PADDED: tl.constexpr):
     """The geometric mean over a head's clusters of a row's squared distance from its centre, as keys see it."""
     which, dims = tl.arange(0, CLUSTERS), tl.arange(0, HEAD_DIM_PADDED)
-    variances = load_table(clusters.variances, head * CLUSTERS + which, dims, HEAD_DIM)
+    variances = load_variances(clusters, head * CLUSTERS + which, dims, HEAD_DIM)
     spreads = tl.sum(variances * load_moment(clusters, head // group, KEY_VARIANCE, dims, HEAD_DIM)[None, :], 1)
     used = (which < cluster_count(seqlen_q)) & (spreads > 0)
     return tl.exp2(tl.sum(tl.log2(tl.where(used, spreads, 1)), 0) / tl.maximum(tl.sum(used.to(tl.int32), 0), 1))

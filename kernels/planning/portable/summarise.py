@@ -13,6 +13,7 @@ from ...primitives.clusters import (
     first_summary,
     load_moment,
     load_table,
+    load_variances,
     store_table,
     summary_stride,
 )
@@ -92,8 +93,8 @@ def sparse_attn_summarise(
     row_sum = tl.sum(p.to(tl.float32), 1)
     squares = tl.dot(p.to(TYPE), _squared(keys - mean, TYPE)) * (1 / row_sum)[:, None]
     key = tl.dot(p, keys) * (1 / row_sum)[:, None]
-    variances = load_table(clusters.variances + head * CLUSTERS * HEAD_DIM, cluster, dims, HEAD_DIM)
-    variance = _row_products((squares - (key - mean) * (key - mean)).to(TYPE), variances.to(TYPE))
+    variances = load_variances(clusters, head * CLUSTERS + cluster, dims, HEAD_DIM, TYPE)
+    variance = _row_products((squares - (key - mean) * (key - mean)).to(TYPE), variances)
     key = key.to(keys.dtype)  # the weight makes up for this rounding
     at_centre = capped(_row_products(key, centres), cap)
     raised = tl.minimum(tl.maximum(variance * (scale * scale / 2), 0), LARGEST_RAISE)
@@ -109,8 +110,7 @@ def sparse_attn_summarise(
 
     value = tl.dot(p, values) * (1 / row_sum)[:, None]
     if shifts is not None:
-        shift = load_table(shifts + head * CLUSTERS * VALUE_DIM, cluster, value_dims, VALUE_DIM).to(values.dtype)
-        value = tl.dot(tl.where(cluster[:, None] == cluster[None, :], -1.0, 0.0).to(values.dtype), shift, value)
+        value -= load_table(shifts + head * CLUSTERS * VALUE_DIM, cluster, value_dims, VALUE_DIM)
     is_sound &= tl.sqrt(tl.sum(value * value, 1)) < LARGEST_VALUE
     store_table(summaries.v, places, exists, value_dims, VALUE_DIM, tl.where(is_sound[:, None], value, value_mean))
     tl.store(summaries.log_weights + places, tl.where(is_sound, log_weight, -float("inf")), mask=exists)

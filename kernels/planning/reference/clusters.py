@@ -27,7 +27,7 @@ def find_clusters(problem: Problem, k_order: Tensor | None, valid_keys: Tensor |
     within = _mean((keys - others).square(), valid & others_valid) / 2  # the two lie in one block
     moments = torch.stack([_mean(keys, valid), within, query_mean.square() + query_variance, query_variance], 2)
     value_means = _mean(*_sample(problem.v, k_order, valid_keys, slots))
-    return Clusters(centres.to(q.dtype), variances, zero_if_not_finite(moments), zero_if_not_finite(value_means))
+    return Clusters(centres.to(q.dtype), variances.sqrt().to(q.dtype), *map(zero_if_not_finite, (moments, value_means)))
 
 
 def fit_slope(

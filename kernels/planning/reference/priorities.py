@@ -25,7 +25,7 @@ def rate_rows(problem: Problem, q: Tensor, clusters: Clusters, reads: Reads, hig
     (heads, queries), slots = q.shape[1:3], torch.arange(q.shape[2], device=q.device)
     weights = for_heads(clusters.moments, heads)[:, :, KEY_VARIANCE, :, None]
     spread = ((q.float() - clusters.centres[:, :, clusters_of(slots, queries)].float()).square() @ weights)[..., 0]
-    logs = (clusters.variances[:, :, : cluster_count(queries)] @ weights).log2()
+    logs = (clusters.deviations[:, :, : cluster_count(queries)].float().square() @ weights).log2()
     typical = (logs.nan_to_num(0, 0, 0).sum(2) / logs.isfinite().sum(2).clamp(min=1)).exp2()
     octaves = (spread / (typical * ODD_RATIO)).log2()
     priority = as_priority((ODD_PRIORITY + 2 * octaves).clamp(max=highest).where(octaves >= 0, 0))

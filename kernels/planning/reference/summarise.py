@@ -50,7 +50,7 @@ def weigh(problem: Problem, k: Tensor, v: Tensor, clusters: Clusters, bias: Tens
     k, v = widened(k) - clusters.moments[:, :, KEY_MEAN, None], widened(v)
     k, v = (for_heads(F.pad(x, (0, 0, 0, -x.shape[2] % block)), heads).unflatten(2, (-1, block)) for x in (k, v))
     centres = widened(clusters.centres[:, :, None, :count]) * problem.scale
-    variances = clusters.variances[:, :, None, :count].to(k.dtype) * (problem.scale**2 / 2)
+    variances = clusters.deviations[:, :, None, :count].to(k.dtype).square() * (problem.scale**2 / 2)
     offsets = centres @ for_heads(clusters.moments[:, :, KEY_MEAN], heads)[:, :, None, :, None].to(k.dtype)
     offsets = offsets if problem.softcap else torch.zeros_like(offsets)
     logits = capped(centres @ k.mT + offsets, problem.softcap)
