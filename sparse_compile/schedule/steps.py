@@ -205,7 +205,8 @@ class Run:
         windows, lengths = self.generation.windows, (query.shape[2], value.shape[2])
         if self.window is not None:
             return windows.named((model, lengths), self.window, self.index), parts
-        return windows.recognised((layer, lengths), value, parts if parts > 1 else None, self.index)
+        run = (layer, lengths), value, parts if parts > 1 else None, self.index
+        return (windows.assumed(*run) if value.is_cuda else None) or windows.recognised(*run)
 
 
 class Steps:

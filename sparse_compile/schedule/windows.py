@@ -22,9 +22,11 @@ MOST_PARTS = 4  # guidance branches in one batch
 @dataclasses.dataclass(eq=False)
 class _Window:
     store: Store
-    step: int = 0  # the latest that saw it
+    born: int  # the first step that saw it
+    step: int = 0  # the latest
     name: Hashable = None
     sample: Any = None
+    parts: int = 1  # of the batch, in the run that left the sample
 
 
 class Windows:
@@ -39,6 +41,20 @@ class Windows:
         window = self._use(kind, next((x for x in self.recent.get(kind, ()) if x.name == name), None), step)
         window.name = name
         return window.store
+
+    def assumed(self, kind: Hashable, values: Tensor, parts: int | None, step: int) -> tuple[Store, int] | None:
+        """Does `recognised` without waiting for the GPU, where there has been one window and its plans have held.
+
+        Other tokens then fail their calls' own checks, which mend the result and end the assumption.
+        """
+        if len(recent := self.recent.get(kind, [])) != 1:
+            return None
+        window, histories = recent[0], recent[0].store.histories.values()
+        is_settled = window.born < step and histories and all(x.has_held or step in x.rest for x in histories)
+        if not is_settled or parts not in (None, window.parts) or len(values) != window.parts * len(window.sample):
+            return None
+        window.step, window.sample = step, _sample(values[: len(window.sample)])
+        return window.store, window.parts
 
     def recognised(self, kind: Hashable, values: Tensor, parts: int | None, step: int) -> tuple[Store, int]:
         """Finds the store for a host that does not know its windows.
@@ -56,7 +72,7 @@ class Windows:
         scored = [(likeness, x) for likeness, x in zip(found[len(counts) :], known) if len(x.sample) == len(sample)]
         likeness, best = max(scored, key=lambda pair: pair[0], default=(0.0, None))
         window = self._use(kind, best if likeness >= ALIKE else None, step)
-        window.sample = sample
+        window.sample, window.parts = sample, parts
         return window.store, parts
 
     def expire(self, step: int) -> None:
@@ -67,7 +83,7 @@ class Windows:
                 window.store.expire(step)
 
     def _use(self, kind: Hashable, window: _Window | None, step: int) -> _Window:
-        window = window or _Window(Store(self.refresh_steps))
+        window = window or _Window(Store(self.refresh_steps), step)
         window.step = step
         self.recent[kind] = [*(x for x in self.recent.get(kind, ()) if x is not window), window][-MOST_WINDOWS:]
         return window

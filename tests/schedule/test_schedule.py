@@ -7,15 +7,16 @@ import math
 import numpy as np
 import pytest
 import torch
-from reference import clustered
+from reference import attention, centred_errors, clustered
 from torch import nn
 
 import sparse_compile as sc
 from sparse_compile.kernels.methods import parse
-from sparse_compile.kernels.runtime import context
+from sparse_compile.kernels.runtime import context, reuse
+from sparse_compile.kernels.runtime.observers import Detail, Log
 from sparse_compile.kernels.spec.layout import Layout
 from sparse_compile.schedule.steps import Generation, NoReuseWarning, Schedule
-from sparse_compile.schedule.windows import MOST_WINDOWS
+from sparse_compile.schedule.windows import MOST_WINDOWS, Windows
 
 OPTIONS = {"min_tokens": 0, "keep": 0.3}
 
@@ -77,6 +78,53 @@ def test_a_window_finds_its_state_again_and_few_are_kept(device):
     assert store(1, windows[2]) is stores[2] and store(1, windows[1]) is stores[1]
     assert store(1, windows[0]) is not stores[0]
     assert store(5, windows[2]) is not stores[2]
+
+
+@pytest.fixture
+def compared(monkeypatch):
+    """The step of each run that waited to be recognised."""
+    found, recognised = [], Windows.recognised
+
+    def as_on_a_gpu(*run):
+        return Windows.assumed(*run) or found.append(run[-1]) or recognised(*run)
+
+    monkeypatch.setattr(Windows, "recognised", as_on_a_gpu)
+    monkeypatch.setattr(reuse, "_waiting_costs", lambda _: True)
+    return found
+
+
+def test_a_second_window_is_right_though_the_first_was_assumed(device, compared):
+    first, second, steps = scene(device, 1500), scene(device, 1500), sc.Steps(8, dense_steps=0, refresh_steps=8)
+    for index in range(8):
+        for tensors in (first, second)[: 1 + (index >= 4)]:
+            with steps.step(index), sc.record() as log:
+                out = sc.attention(*tensors, min_tokens=0)
+            assert centred_errors(out, attention(*tensors)) < 0.065
+            assert (log.calls[0].density > 0.9) == (index == 4 and tensors is second)
+    assert compared == [0, 1, 5, 6, 6, 7, 7]
+
+
+@pytest.mark.parametrize(("options", "branches"), [({"keep": 0.3}, [1, 1, 1, 1]), ({}, [2, 2, 1, 2])])
+def test_nothing_is_assumed_of_plans_that_are_not_measured_or_of_another_batch(device, compared, options, branches):
+    tensors, steps = scene(device), sc.Steps(4, dense_steps=0)
+    for index, count in enumerate(branches):
+        with steps.step(index):
+            sc.attention(*(torch.cat([x] * count) for x in tensors), min_tokens=0, **options)
+    assert compared == [0, 1, 2, 3]
+
+
+@pytest.mark.gpu
+def test_a_settled_generation_never_drains_the_gpu():
+    tensors = [x.cuda().bfloat16().repeat(2, 1, 1, 1) for x in clustered(1, 2, 4096, 64)]
+    steps = sc.Steps(10, dense_steps=0)
+    try:
+        for turn, index in enumerate([0, 1, 2, *range(10)]):  # the first three test the kernels
+            torch.cuda.set_sync_debug_mode("error" if turn > 4 else "default")
+            with steps.step(index), context.observed_by(log := Log(Detail.NONE)):
+                out = sc.attention(*tensors, min_tokens=0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert log.calls[0].sparse and centred_errors(out, attention(*tensors)).max() < 0.065
 
 
 class Layer(nn.Module):
