@@ -22,7 +22,7 @@ GPU_PAIRS = 18 * 10**8  # of a query and a key, over all heads of the batch, at 
 # SDPA skips half of a causal call, and is slow under a mask by row.
 ALONE_QUERIES, ALONE_QUERIES_CAUSAL, ALONE_QUERIES_BY_ROW = 18432, 28672, 4096
 CPU_TOKENS = 8192  # beside dense attention on a CPU the fixed time is nothing, so only the length counts
-CPU_TOKENS_IN_ORDER = 4096  # causality or a mask by row spares the sort. It needs a `keep`: `target_error` never gains
+CPU_TOKENS_IN_ORDER = 4096  # causality or a mask by row spares the sort. It needs a `keep`, as `why_short` says
 CPU_TOKENS_PER_KEEP = 32768  # the more a fixed `keep` leaves to compute, the longer it takes to repay the planning
 PRESET_TOKENS = {"cpu": 4096, "cuda": 16384}  # a model may need the selection, so no batch size or card moves these
 
@@ -100,7 +100,7 @@ def why_short(size: Size, settings: Settings, stands_for_dense: bool) -> Reason 
     if need.keys > 1 and statically_known_true(size.queries == 1):
         return Decoding()
     if size.is_in_order and size.device.type == "cpu" and settings.min_tokens is None and settings.keep is None:
-        return Short("on the CPU, no measured length gains under causality or a mask by row, so give min_tokens")
+        return Short("on the CPU, under causality or a mask by row it gains only on one core, so give min_tokens")
     limit = f"min_tokens ({need.keys}{' by default here' if settings.min_tokens is None else ''})"
     is_chunk = need.queries < need.keys and not statically_known_true(size.keys < need.keys)
     if is_chunk and statically_known_true(size.queries < need.queries):

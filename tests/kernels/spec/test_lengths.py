@@ -93,7 +93,7 @@ def test_a_chunk_on_its_cache_meets_the_target(device):
 
 def test_the_cpu_goes_by_the_length(why):
     assert why("cpu", 999, 4096) and not why("cpu", 1, 8192, 16)
-    assert why("cpu", 9, 65536, is_causal=True) and why("cpu", 9, 65536, by_row=True)
+    assert "only on one core" in why("cpu", 9, 65536, is_causal=True) and why("cpu", 9, 65536, by_row=True)
 
 
 @pytest.mark.parametrize(
